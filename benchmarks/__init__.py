@@ -1,0 +1,1 @@
+"""Times our ops beside the floor and their peers. See docs/performance.md."""

@@ -1,0 +1,32 @@
+# Enables CUDA with the machine's nvcc, or else with the one from PyPI's cuda-toolkit.
+
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(nvcc nvcc PATHS /usr/local/cuda/bin NO_CACHE)
+  if(NOT nvcc)
+    find_package(Python COMPONENTS Interpreter REQUIRED)
+    execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+      OUTPUT_VARIABLE python_path)
+    find_program(nvcc nvcc PATHS ${python_path} PATH_SUFFIXES nvidia/cu13/bin NO_CACHE)
+    if(NOT nvcc)
+      message(FATAL_ERROR "No nvcc was found. Install the CUDA toolkit, or "
+        "`pip install 'cuda-toolkit[nvcc,cudart,cccl]==13.0.3'`, or ask for a CPU-only library "
+        "with TRT_PLUGINS_CUDA=OFF.")
+    endif()
+    # This nvcc looks in lib64, which its wheel does not have.
+    cmake_path(SET toolkit_libraries NORMALIZE "${nvcc}/../../lib")
+    set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} \"-L${toolkit_libraries}\"" CACHE STRING "")
+  endif()
+  set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "")
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
+  # Machine code for Turing, Ampere and Ada (80) and Hopper. Orin compiles the 80 PTX when it loads
+  # the library, and so do Blackwell and later.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80 90-real CACHE STRING "")
+endif()
+
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")

@@ -1,0 +1,1 @@
+"""Reference networks and stock formulas for the demo, tests and benchmarks. Not installed."""

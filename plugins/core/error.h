@@ -1,0 +1,25 @@
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+
+namespace trt_plugins {
+
+// Bad input or a failed launch. Each host turns it into its own kind of error.
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+template <class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Error(message.str());
+}
+
+template <class... Parts>
+void require(bool condition, const Parts&... parts) {
+  if (!condition) fail(parts...);
+}
+
+}  // namespace trt_plugins

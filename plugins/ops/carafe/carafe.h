@@ -1,0 +1,100 @@
+#pragma once
+
+#include "ops/common/element.h"
+
+namespace trt_plugins::carafe {
+
+struct Geometry {
+  int batch, groups, channels;  // channels per group
+  int height, width;            // of the features
+  int kernel, scale;
+  bool from_logits;
+
+  explicit Geometry(const Call& call)
+      : batch(call.inputs[0][0]),
+        groups(call.attributes.integer("group")),
+        channels(call.inputs[0][1] / groups),
+        height(call.inputs[0][2]),
+        width(call.inputs[0][3]),
+        kernel(call.attributes.integer("kernel_size")),
+        scale(call.attributes.integer("scale")),
+        from_logits(call.attributes.integer("from_logits")) {}
+
+  HOST_DEVICE int64_t plane() const { return int64_t{height} * width; }
+  // Also the distance between two taps of one output pixel, in masks and in logits.
+  HOST_DEVICE int64_t output_plane() const { return plane() * scale * scale; }
+
+  // The first tap of an output pixel. `slab` counts the groups of all samples.
+  HOST_DEVICE int64_t mask_offset(int64_t slab, int y, int x) const {
+    const int64_t pixel = from_logits ? (y % scale * scale + x % scale) * plane() +
+                                            int64_t{y / scale} * width + x / scale
+                                      : int64_t{y} * width * scale + x;
+    return slab * kernel * kernel * output_plane() + pixel;
+  }
+};
+
+// One output pixel's weights: its masks, or the softmax of its logits.
+template <class T>
+struct Weights {
+  const T* first;
+  int64_t step;
+  bool from_logits;
+  Sum<T> largest = -INFINITY, total = 0;
+
+  HOST_DEVICE Weights(const Geometry& shape, const T* masks, int64_t slab, int y, int x)
+      : first(masks + shape.mask_offset(slab, y, x)),
+        step(shape.output_plane()),
+        from_logits(shape.from_logits) {
+    if (!from_logits) return;
+    const int taps = shape.kernel * shape.kernel;
+    for (int tap = 0; tap < taps; ++tap) largest = std::fmax(largest, widen(first[tap * step]));
+    for (int tap = 0; tap < taps; ++tap) total += std::exp(widen(first[tap * step]) - largest);
+  }
+
+  HOST_DEVICE Sum<T> operator[](int tap) const {
+    const Sum<T> value = widen(first[tap * step]);
+    return from_logits ? std::exp(value - largest) / total : value;
+  }
+};
+
+// An item is one output pixel of a few channels, which share its weights.
+template <class T>
+struct Plain : Geometry {
+  static constexpr int kChannels = 8;
+  const T *features, *masks;
+  T* output;
+  int64_t count;
+
+  explicit Plain(const Call& call)
+      : Geometry(call),
+        features(call.inputs[0].as<T>()),
+        masks(call.inputs[1].as<T>()),
+        output(call.outputs[0].as<T>()),
+        count(output_plane() * batch * groups * ceil_div(int64_t{channels}, kChannels)) {}
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    const int x = take(index, width * scale), y = take(index, height * scale);
+    const int first = take(index, ceil_div(int64_t{channels}, kChannels)) * kChannels;
+    const int64_t first_plane = index * channels + first;
+    const Weights<T> weights(*this, masks, index, y, x);
+    Sum<T> sums[kChannels] = {};
+    for (int tap = 0; tap < kernel * kernel; ++tap) {
+      const int64_t row = int64_t{y / scale} + tap / kernel - kernel / 2;
+      const int64_t column = int64_t{x / scale} + tap % kernel - kernel / 2;
+      const bool inside = within(row, height) && within(column, width);
+      const Sum<T> weight = weights[tap];
+      for (int c = 0; c < kChannels; ++c)
+        if (c < channels - first)
+          sums[c] +=
+              weight *
+              (inside ? widen(features[(first_plane + c) * plane() + row * width + column]) : 0);
+    }
+    for (int c = 0; c < kChannels; ++c)
+      if (c < channels - first)
+        output[(first_plane + c) * output_plane() + int64_t{y} * width * scale + x] = T(sums[c]);
+  }
+};
+
+extern const Kernel kCpuRows, kCudaTiled, kCudaPlain;
+
+}  // namespace trt_plugins::carafe

@@ -1,0 +1,145 @@
+// Each gradient op takes the forward inputs, then the output's gradient.
+#pragma once
+
+#include "ops/carafe/carafe.h"
+
+namespace trt_plugins::carafe {
+
+template <class T>
+struct Gradient : Geometry {
+  const T *features, *masks, *grad;
+  T* result;
+
+  explicit Gradient(const Call& call)
+      : Geometry(call),
+        features(call.inputs[0].as<T>()),
+        masks(call.inputs[1].as<T>()),
+        grad(call.inputs[2].as<T>()),
+        result(call.outputs[0].as<T>()) {}
+};
+
+// An item is one feature pixel of a few channels. It gathers from every output that read it.
+// `masks` are always normalised here: NormalizedMasks turns logits into them first.
+template <class T>
+struct FeaturesGradient : Gradient<T> {
+  static constexpr int64_t kChannels = 16;
+  int64_t count;
+
+  explicit FeaturesGradient(const Call& call)
+      : Gradient<T>(call),
+        count(this->plane() * this->batch * this->groups * ceil_div(this->channels, kChannels)) {}
+
+  HOST_DEVICE void operator()(int64_t slab) const {
+    const Geometry& shape = *this;
+    const int x = take(slab, shape.width), y = take(slab, shape.height);
+    const int first = take(slab, ceil_div(shape.channels, kChannels)) * kChannels,
+              channels = shape.channels - first;
+    const int64_t first_plane = slab * shape.channels + first, step = shape.output_plane();
+    Sum<T> sums[kChannels] = {};
+    for (int i = 0; i < shape.kernel; ++i)
+      for (int j = 0; j < shape.kernel; ++j) {
+        const int64_t row = int64_t{y} - i + shape.kernel / 2,
+                      column = int64_t{x} - j + shape.kernel / 2;
+        if (!within(row, shape.height) || !within(column, shape.width)) continue;
+        const T* weights = this->masks + ((slab * shape.kernel + i) * shape.kernel + j) * step;
+        for (int a = 0; a < shape.scale; ++a)
+          for (int b = 0; b < shape.scale; ++b) {
+            const int64_t pixel =
+                ((row * shape.scale + a) * shape.width + column) * shape.scale + b;
+            const Sum<T> weight = widen(weights[pixel]);
+            for (int c = 0; c < kChannels; ++c)
+              if (c < channels)
+                sums[c] += weight * widen(this->grad[(first_plane + c) * step + pixel]);
+          }
+      }
+    for (int c = 0; c < kChannels; ++c)
+      if (c < channels)
+        this->result[(first_plane + c) * shape.plane() + int64_t{y} * shape.width + x] = T(sums[c]);
+  }
+};
+
+// An item is one output pixel under a few taps of one kernel row.
+template <class T>
+struct MasksGradient : Gradient<T> {
+  static constexpr int kTaps = 5;
+  int64_t count;
+
+  explicit MasksGradient(const Call& call)
+      : Gradient<T>(call),
+        count(this->output_plane() * this->batch * this->groups * this->kernel *
+              ceil_div(this->kernel, kTaps)) {}
+
+  HOST_DEVICE void operator()(int64_t slab) const {
+    const Geometry& shape = *this;
+    const int x = take(slab, shape.width * shape.scale);
+    const int first = take(slab, ceil_div(shape.kernel, kTaps)) * kTaps,
+              i = take(slab, shape.kernel);
+    const int y = take(slab, shape.height * shape.scale);
+    const int64_t row = int64_t{y / shape.scale} + i - shape.kernel / 2;
+    const int64_t left = int64_t{x / shape.scale} + first - shape.kernel / 2;
+    const int64_t pixel = int64_t{y} * shape.width * shape.scale + x;
+    Sum<T> sums[kTaps] = {};
+    const int64_t end = within(row, shape.height) ? (slab + 1) * shape.channels : 0;
+    for (int64_t c = slab * shape.channels; c < end; ++c) {
+      const Sum<T> incoming = widen(this->grad[c * shape.output_plane() + pixel]);
+      const T* line = this->features + c * shape.plane() + row * shape.width;
+      for (int j = 0; j < kTaps; ++j)
+        if (within(left + j, shape.width)) sums[j] += incoming * widen(line[left + j]);
+    }
+    for (int j = 0; j < kTaps; ++j)
+      if (first + j < shape.kernel)
+        this->result[((slab * shape.kernel + i) * shape.kernel + first + j) * shape.output_plane() +
+                     pixel] = T(sums[j]);
+  }
+};
+
+// The masks that logits stand for. An item is one output pixel.
+template <class T>
+struct NormalizedMasks : Geometry {
+  const T* logits;
+  T* result;
+  int64_t count;
+
+  explicit NormalizedMasks(const Call& call)
+      : Geometry(call),
+        logits(call.inputs[1].as<T>()),
+        result(call.outputs[0].as<T>()),
+        count(output_plane() * batch * groups) {}
+
+  HOST_DEVICE void operator()(int64_t slab) const {
+    const int x = take(slab, width * scale), y = take(slab, height * scale), taps = kernel * kernel;
+    const Weights<T> weights(*this, logits, slab, y, x);
+    for (int tap = 0; tap < taps; ++tap)
+      result[(slab * taps + tap) * output_plane() + int64_t{y} * width * scale + x] =
+          T(weights[tap]);
+  }
+};
+
+// From the gradient of those masks back to the logits.
+template <class T>
+struct LogitsGradient : Gradient<T> {
+  int64_t count;
+
+  explicit LogitsGradient(const Call& call)
+      : Gradient<T>(call), count(this->output_plane() * this->batch * this->groups) {}
+
+  HOST_DEVICE void operator()(int64_t slab) const {
+    const Geometry& shape = *this;
+    const int x = take(slab, shape.width * shape.scale), y = take(slab, shape.height * shape.scale);
+    const int taps = shape.kernel * shape.kernel;
+    const int64_t step = shape.output_plane();
+    const Weights<T> weights(shape, this->masks, slab, y, x);
+    const T* incoming =
+        this->grad + slab * taps * step + int64_t{y} * shape.width * shape.scale + x;
+    T* outgoing = this->result + shape.mask_offset(slab, y, x);
+    Sum<T> mean = 0;
+    for (int tap = 0; tap < taps; ++tap) mean += weights[tap] * widen(incoming[tap * step]);
+    for (int tap = 0; tap < taps; ++tap)
+      outgoing[tap * step] = T(weights[tap] * (widen(incoming[tap * step]) - mean));
+  }
+};
+
+extern const Kernel kCudaFeaturesGradient, kCudaMasksGradient, kCudaNormalizedMasks,
+    kCudaLogitsGradient;
+
+}  // namespace trt_plugins::carafe

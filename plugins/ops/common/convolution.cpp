@@ -1,0 +1,45 @@
+#include "ops/common/convolution.h"
+
+namespace trt_plugins {
+
+std::vector<AttributeSpec> convolution_attributes(std::vector<AttributeSpec> more) {
+  more.insert(
+      more.end(),
+      {list_attribute("kernel_shape", 1, 1, kMaxSize), int_attribute("group", 1, 1, kMaxGroups),
+       choice_attribute("activation", {"none", "relu", "relu6"}), flag_attribute("allow_tf32")});
+  return window_attributes(std::move(more));
+}
+
+std::vector<Port> convolution_inputs(int most_axes) {
+  return {{"x", 3, 2 + most_axes},
+          {"weight", 3, 2 + most_axes},
+          {"bias", 1, 1, Role::Features, Presence::Optional}};
+}
+
+void check_convolution(const Attributes& attributes, std::span<const Shape> inputs,
+                       Size output_channels) {
+  const Shape &x = inputs[0], &weight = inputs[1];
+  const int rank = x.rank - 2;
+  require_equal(weight.rank, x.rank, "the rank of weight");
+  for (int axis = 0; axis < rank; ++axis) {
+    require_at_least(weight[2 + axis], 1, "a kernel size of weight");
+    if (attributes.length("kernel_shape"))
+      require_equal(attributes.list("kernel_shape", rank)[axis], weight[2 + axis], "kernel_shape");
+  }
+  if (inputs.size() > 2) require_same_shape(inputs[2], {output_channels}, "bias");
+}
+
+Convolution make_convolution(const Call& call, bool transposed,
+                             const std::function<Size(int)>& pad_of) {
+  const Tensor &x = call.inputs[0], &y = call.outputs[0];
+  const int groups = call.attributes.integer("group");
+  return {make_window(call.attributes, x, y, &call.inputs[1].sizes[2], pad_of),
+          transposed,
+          int(x[0]),
+          groups,
+          int(x[1] / groups),
+          int(y[1] / groups),
+          call.attributes.choice<Activation>("activation")};
+}
+
+}  // namespace trt_plugins

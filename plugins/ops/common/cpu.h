@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+
+#include "ops/common/element.h"
+
+namespace trt_plugins {
+
+constexpr int kTypicalCost = 64;
+
+// Calls body(begin, end) on pieces of [0, count), given the rough number of operations per item.
+template <class Body>
+void parallel_ranges(const Call& call, int64_t count, int64_t item_cost, Body body) {
+  constexpr int64_t kLeastTaskCost = 1 << 18, kMostTasks = 256;
+  const int64_t grain =
+      std::max({int64_t{1}, kLeastTaskCost / std::max<int64_t>(item_cost, 1), count / kMostTasks});
+  call.parallel_for(ceil_div(count, grain),
+                    [&](int64_t task) { body(task * grain, std::min(count, (task + 1) * grain)); });
+}
+
+template <template <class> class Element>
+void run_plain_on_cpu(const Call& call) {
+  const auto run = [&](const auto& element) {
+    parallel_ranges(call, element.count, kTypicalCost, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) element(index);
+    });
+  };
+  call.type() == Type::Float64 ? run(Element<double>(call)) : run(Element<float>(call));
+}
+
+template <template <class> class Element>
+constexpr Kernel kPlainCpu{"plain", run_plain_on_cpu<Element>};
+
+// For elements that accumulate() into a cleared output. Items add to the same sums only within a
+// run of `items_per_run`, which one thread takes in order, so the result is repeatable.
+template <template <class> class Element>
+void run_scatter_on_cpu(const Call& call) {
+  const auto run = [&](const auto& element) {
+    if (element.count == 0) return;
+    const int64_t items = element.items_per_run;
+    parallel_ranges(call, element.count / items, items * kTypicalCost,
+                    [&](int64_t begin, int64_t end) {
+                      for (int64_t index = begin * items; index < end * items; ++index)
+                        element(index);
+                    });
+  };
+  std::fill_n(call.outputs[0].as<char>(), call.outputs[0].bytes(), 0);
+  call.type() == Type::Float64 ? run(Element<double>(call)) : run(Element<float>(call));
+}
+
+template <template <class> class Element>
+constexpr Kernel kScatterCpu{"plain", run_scatter_on_cpu<Element>};
+
+}  // namespace trt_plugins

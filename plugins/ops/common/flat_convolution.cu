@@ -1,0 +1,310 @@
+// A flat convolution as a matrix product. A block takes 16 or 64 rows at 256 positions, a warp 64
+// of the positions. Results pass through shared memory, where a transposed convolution's phases are
+// interleaved again, so that a warp's stores are contiguous.
+#include "ops/common/flat_packing.cuh"
+
+namespace trt_plugins {
+namespace {
+
+constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBuffers = 3;
+constexpr int kWarpPositions = 64, kPositions = kWarps * kWarpPositions;
+constexpr int kMatrixRows = 16, kMatrixPositions = 8,
+              kPositionTiles = kWarpPositions / kMatrixPositions;
+constexpr int kTallRows = 64, kMostInnerTaps = 32;
+constexpr size_t kMostStageBytes = 32 << 10;
+constexpr int kResultPitch = kWarpPositions + 8;
+
+struct alignas(16) Tables {
+  Place positions[kPositions], rows[kTallRows];
+  float biases[kTallRows];
+  int tap_offsets[kMostInnerTaps];
+};
+
+struct Staging {
+  // Steps per stage, and the positions staged of each chunk.
+  int steps, run;
+  int frame_chunks, weight_chunks;
+
+  Staging(int stage_steps, int span, int inner_taps, int tile_rows)
+      : steps(stage_steps),
+        run(kPositions + span),
+        frame_chunks(2 * steps * run),
+        weight_chunks(2 * steps * inner_taps * tile_rows) {}
+
+  HOST_DEVICE int chunks() const { return frame_chunks + weight_chunks; }
+};
+
+template <class T, int kRowTiles>
+using Sums = float[kRowTiles][kPositionTiles][4];
+
+template <class T, int kRowTiles>
+__device__ __forceinline__ void multiply_on_tensor_cores(const uint4* weights, const uint4* frame,
+                                                         int run, Sums<T, kRowTiles>& sums) {
+  const int lane = threadIdx.x % kWarp;
+  unsigned a[kRowTiles][4];
+#pragma unroll
+  for (int tile = 0; tile < kRowTiles; ++tile)
+    load_matrices(weights + (lane / 16 * kRowTiles + tile) * kMatrixRows + lane % 16, a[tile]);
+#pragma unroll
+  for (int pair = 0; pair < kPositionTiles; pair += 2) {
+    unsigned b[4];
+    load_matrices(frame + lane / 8 % 2 * run + (pair + lane / 16) * kMatrixPositions + lane % 8, b);
+#pragma unroll
+    for (int tile = 0; tile < kRowTiles; ++tile) {
+      multiply_add<T>(sums[tile][pair], a[tile], b);
+      multiply_add<T>(sums[tile][pair + 1], a[tile], b + 2);
+    }
+  }
+}
+
+// The same sums in the same lanes, for exact float32 and for types that Turing cannot multiply.
+template <class T, int kRowTiles>
+__device__ __forceinline__ void multiply_on_cuda_cores(const uint4* weights, const uint4* frame,
+                                                       int run, Sums<T, kRowTiles>& sums) {
+  constexpr int kDepth = 4;
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll 1
+  for (int first = 0; first < 2 * kPerVector<T>; first += kDepth) {
+    const int chunk = first / kPerVector<T>, start = first % kPerVector<T>;
+    float a[2 * kRowTiles][kDepth];
+#pragma unroll
+    for (int row = 0; row < 2 * kRowTiles; ++row)
+      load_aligned<kDepth>(reinterpret_cast<const T*>(weights + chunk * kRowTiles * kMatrixRows +
+                                                      row * 8 + lane / 4) +
+                               start,
+                           a[row]);
+#pragma unroll
+    for (int at = 0; at < 2 * kPositionTiles; ++at) {
+      float b[kDepth];
+      load_aligned<kDepth>(
+          reinterpret_cast<const T*>(frame + chunk * run + at / 2 * kMatrixPositions +
+                                     lane % 4 * 2 + at % 2) +
+              start,
+          b);
+#pragma unroll
+      for (int c = 0; c < kDepth; ++c)
+#pragma unroll
+        for (int row = 0; row < 2 * kRowTiles; ++row)
+          sums[row / 2][at / 2][row % 2 * 2 + at % 2] += a[row][c] * b[c];
+    }
+  }
+}
+
+template <class T>
+__device__ __noinline__ void recompute_nans(const FlatConvolution& shape,
+                                            const ConvolutionBuffers<T>& buffers,
+                                            const Place* positions, const Place* rows,
+                                            int row_count) {
+  for (int at = threadIdx.x % kWarp; at < kWarpPositions * row_count; at += kWarp) {
+    const Place position = positions[at % kWarpPositions], row = rows[at / kWarpPositions];
+    const int64_t index = position.offset + row.offset;
+    if (!(position.edges & row.edges) && isnan(float(buffers.y[index])))
+      shape.recompute(buffers, index);
+  }
+}
+
+// Writes 16 rows of a warp's results. Adjacent lanes take kPhases adjacent rows of one position.
+template <int kPhases, class T>
+__device__ __forceinline__ void write_rows(const T* results, const Place* positions,
+                                           const Place* rows, T* y) {
+  const int lane = threadIdx.x % kWarp, phase = lane % kPhases;
+  Place row_places[kMatrixRows / kPhases];
+#pragma unroll
+  for (int at = 0; at < kMatrixRows / kPhases; ++at) row_places[at] = rows[at * kPhases + phase];
+#pragma unroll 1
+  for (int position = lane / kPhases; position < kWarpPositions; position += kWarp / kPhases) {
+    const Place place = positions[position];
+#pragma unroll
+    for (int at = 0; at < kMatrixRows / kPhases; ++at) {
+      const T value = results[(at * kPhases + phase) * kResultPitch + position];
+      if (!(place.edges & row_places[at].edges)) y[place.offset + row_places[at].offset] = value;
+    }
+  }
+}
+
+template <class T, int kRowTiles, bool kExact>
+__global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
+    convolve(const __grid_constant__ FlatConvolution shape, const __grid_constant__ Packing packing,
+             Staging staging, const __grid_constant__ ConvolutionBuffers<T> buffers) {
+  constexpr int kRows = kRowTiles * kMatrixRows;
+  Tables& tables = *dynamic_shared<Tables>();
+  uint4* stages = reinterpret_cast<uint4*>(&tables + 1);
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  int block = blockIdx.x;
+  const int row_tile = take(block, packing.row_tiles);
+  const int64_t first_position =
+      int64_t{take(block, ceil_div(shape.length, kPositions))} * kPositions;
+  const int64_t group = block;
+
+  for (int at = threadIdx.x; at < kPositions; at += kThreads)
+    tables.positions[at] = shape.position_place(first_position + at);
+  if (const int row = row_tile * kRows + threadIdx.x; threadIdx.x < kRows) {
+    tables.rows[threadIdx.x] = shape.row_place(group, row);
+    tables.biases[threadIdx.x] =
+        row < shape.rows ? buffers.bias_of(group * shape.out_channels + row / shape.out_phases) : 0;
+  } else if (const int tap = kThreads - 1 - threadIdx.x; tap < packing.inner_taps) {
+    tables.tap_offsets[tap] = shape.tap_offset(tap);
+  }
+
+  const uint4* group_frame =
+      packing.frame + group * 2 * packing.steps * packing.positions + first_position;
+  const uint4* frame = group_frame;
+  const uint4* weights =
+      packing.weights + (group * packing.row_tiles + row_tile) * packing.weight_chunks();
+  const int stages_per_tap = packing.steps / staging.steps;
+  int outer_tap = 0, stages_left = stages_per_tap;
+  Sums<T, kRowTiles> sums = {};
+  run_pipeline<kBuffers>(
+      packing.outer_taps * stages_per_tap,
+      [&](int, int buffer) {
+        if (stages_left-- == 0) {
+          stages_left = stages_per_tap - 1;
+          frame = group_frame + shape.tap_offset(++outer_tap * packing.inner_taps);
+        }
+        uint4* to = stages + buffer * staging.chunks();
+#pragma unroll 1
+        for (int chunk = 0; chunk < 2 * staging.steps;
+             ++chunk, frame += packing.positions, to += staging.run) {
+#pragma unroll
+          for (int at = 0; at < kPositions; at += kThreads)
+            copy_async<16>(to + at + threadIdx.x, frame + at + threadIdx.x);
+#pragma unroll 1
+          for (int at = kPositions + threadIdx.x; at < staging.run; at += kThreads)
+            copy_async<16>(to + at, frame + at);
+        }
+#pragma unroll 2
+        for (int at = threadIdx.x; at < staging.weight_chunks; at += kThreads)
+          copy_async<16>(to + at, weights + at);
+        weights += staging.weight_chunks;
+      },
+      [&](int buffer) {
+        const uint4* stage = stages + buffer * staging.chunks();
+        const uint4* a = stage + staging.frame_chunks;
+#pragma unroll 1
+        for (int step = 0; step < staging.steps; ++step)
+#pragma unroll 2
+          for (int tap = 0; tap < packing.inner_taps; ++tap, a += 2 * kRows) {
+            const uint4* b =
+                stage + 2 * step * staging.run + warp * kWarpPositions + tables.tap_offsets[tap];
+            if constexpr (!kExact && kHasTensorCores<T>)
+              multiply_on_tensor_cores<T>(a, b, staging.run, sums);
+            else
+              multiply_on_cuda_cores<T>(a, b, staging.run, sums);
+          }
+      });
+
+  T* results = reinterpret_cast<T*>(stages) + warp * kMatrixRows * kResultPitch;
+  const Place* positions = tables.positions + warp * kWarpPositions;
+  const int phases = shape.flat[kMaxAxes - 1].out_phases;
+  bool has_nan = false;
+#pragma unroll
+  for (int tile = 0; tile < kRowTiles; ++tile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = half * 8 + lane / 4;
+      const float bias = tables.biases[tile * kMatrixRows + row];
+#pragma unroll
+      for (int at = 0; at < kPositionTiles; ++at) {
+        const float* pair = sums[tile][at] + 2 * half;
+        const float values[] = {activate(pair[0] + bias, shape.activation),
+                                activate(pair[1] + bias, shape.activation)};
+        has_nan |= isnan(values[0]) || isnan(values[1]);
+        *reinterpret_cast<Word<2 * sizeof(T)>*>(results + row * kResultPitch +
+                                                at * kMatrixPositions + lane % 4 * 2) =
+            pack<2, T>(values);
+      }
+    }
+    __syncwarp();
+    const Place* rows = tables.rows + tile * kMatrixRows;
+    if (phases % 2 == 0)
+      write_rows<2>(results, positions, rows, buffers.y);
+    else
+      write_rows<1>(results, positions, rows, buffers.y);
+    __syncwarp();
+  }
+  if (shape.has_zero_taps && __any_sync(kWholeWarp, has_nan))
+    recompute_nans(shape, buffers, positions, tables.rows, kRows);
+}
+
+int tile_rows_of(double rows) { return rows <= 2 * kMatrixRows ? kMatrixRows : kTallRows; }
+
+// In floating point, since an unsuitable shape could overflow any integer.
+double packed_bytes(const Call& call, const Convolution& shape, double frame) {
+  const auto whole = [](double value, int multiple) {
+    return std::ceil(value / multiple) * multiple;
+  };
+  const FlatWeights sizes = flat_weights(shape);
+  return shape.groups * whole(sizes.depth * size_of(call.type()), 2 * sizeof(uint4)) *
+         (frame + 2 * kPositions + whole(sizes.rows, tile_rows_of(sizes.rows)) * sizes.taps);
+}
+
+// The largest stage that fits: most inner taps first, then enough steps to be worth a barrier.
+Staging choose_staging(const FlatConvolution& shape, Packing& packing) {
+  const size_t room =
+      std::min(kMostStageBytes, (device_limits().shared_bytes - sizeof(Tables)) / kBuffers);
+  const auto fits = [&](const Staging& staging) {
+    return staging.chunks() * sizeof(uint4) <= room;
+  };
+  Staging best(1, 0, packing.inner_taps = 1, packing.tile_rows);
+  for (int at = kMaxAxes - 1; at >= 0; --at) {
+    const int taps = packing.inner_taps * shape.flat[at].taps;
+    const int64_t span = shape.tap_offset(taps - 1);
+    if (taps > kMostInnerTaps ||
+        span > kPositions * (shape.flat[at].taps - 1) + best.run - kPositions ||
+        !fits(Staging(1, span, taps, packing.tile_rows)))
+      break;
+    best = Staging(1, span, packing.inner_taps = taps, packing.tile_rows);
+  }
+  packing.outer_taps = shape.taps / packing.inner_taps;
+  const Staging doubled(2, best.run - kPositions, packing.inner_taps, packing.tile_rows);
+  return packing.steps % 2 == 0 && packing.inner_taps * packing.tile_rows < 4 * kTallRows &&
+                 fits(doubled)
+             ? doubled
+             : best;
+}
+
+}  // namespace
+
+size_t flat_cuda_workspace(const Call& call, const Convolution& convolution) {
+  constexpr double kMostPerTensorByte = 1.5;
+  const int64_t tensor_bytes =
+      call.inputs[0].bytes() + call.inputs[1].bytes() + call.outputs[0].bytes();
+  if (convolution.in_channels == 1 && convolution.out_channels == 1 && convolution.groups > 1)
+    return 0;
+  return std::min(packed_bytes(call, convolution, flat_frame_bound(convolution)),
+                  kMostPerTensorByte * tensor_bytes);
+}
+
+bool flat_cuda_applies(const Call& call, const Convolution& convolution) {
+  const auto shape = FlatConvolution::of(convolution);
+  return shape && packed_bytes(call, convolution, shape->length + shape->reach) <=
+                      flat_cuda_workspace(call, convolution);
+}
+
+void run_flat_on_cuda(const Call& call, const Convolution& convolution) {
+  const FlatConvolution shape = *FlatConvolution::of(convolution);
+  with_feature_type(call, [&]<class T>(T) {
+    Packing packing{};
+    packing.steps = ceil_div(shape.depth, 2 * kPerVector<T>);
+    packing.tile_rows = tile_rows_of(shape.rows);
+    packing.row_tiles = ceil_div(shape.rows, packing.tile_rows);
+    packing.positions =
+        round_up(round_up(shape.length, kPositions) + shape.reach, kMatrixPositions);
+    packing.tf32 = call.attributes.integer("allow_tf32");
+    packing.frame = static_cast<uint4*>(call.launch.workspace);
+    packing.weights = packing.frame + packing.positions * 2 * packing.steps * shape.groups;
+    const Staging staging = choose_staging(shape, packing);
+    launch_packing<T>(call, shape, packing);
+
+    const Grid grid{ceil_div(shape.length, kPositions) * packing.row_tiles * shape.groups, kThreads,
+                    sizeof(Tables) + kBuffers * staging.chunks() * sizeof(uint4)};
+    with_constant<1, kTallRows / kMatrixRows>(
+        packing.tile_rows / kMatrixRows, [&]<int kRowTiles>(Constant<kRowTiles>) {
+          constexpr bool kIsFloat = std::is_same_v<T, float>;
+          launch(packing.tf32 ? convolve<T, kRowTiles, false> : convolve<T, kRowTiles, kIsFloat>,
+                 call, grid, shape, packing, staging, ConvolutionBuffers<T>(call));
+        });
+  });
+}
+
+}  // namespace trt_plugins

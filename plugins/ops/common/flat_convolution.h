@@ -1,0 +1,151 @@
+// Any convolution or transposed convolution, of any rank, as a one-dimensional one of stride 1:
+//
+//   sums[row, position] = Σ weights[row, tap, depth] * frame[depth, position + tap_offset(tap)]
+//
+// The frame is the whole batch, zero-padded and flattened. A convolution's stride turns input
+// phases into extra depth; a transposed one's turns output phases into extra rows. Positions in the
+// padding are computed and dropped.
+#pragma once
+
+#include <optional>
+
+#include "ops/common/convolution.h"
+
+namespace trt_plugins {
+
+struct FlatAxis {
+  int frame = 1, positions = 1, taps = 1, spacing = 1;
+  // Frame position f, phase p holds input f * in_step + p * phase_step - lead.
+  int in_phases = 1, in_step = 1, phase_step = 1, lead = 0;
+  // Position q, phase r gives output q * out_phases + r - crop.
+  int out_phases = 1, crop = 0;
+};
+
+// A position's or a row's share of an output offset. The pair names an output unless their `edges`
+// have a bit in common: two per axis for its first and last position, and two for spare ones.
+struct Place {
+  static constexpr unsigned kSparePosition = 1 << 2 * kMaxAxes, kSpareRow = 2 * kSparePosition;
+  int64_t offset;
+  unsigned edges;
+};
+
+struct FlatConvolution : Convolution {
+  FlatAxis flat[kMaxAxes];
+  int taps, in_phases, out_phases, depth, rows;
+  // Positions in the frame, and the largest tap offset.
+  int64_t length, reach;
+  // Taps that a phase lacks have weight 0, which turns an infinite or NaN feature into NaN in
+  // outputs that never read it. Kernels then recompute any NaN in the plain way.
+  bool has_zero_taps;
+
+  // None if it would overflow 32-bit offsets.
+  static std::optional<FlatConvolution> of(const Convolution& convolution);
+
+  // Calls visit(axis, flat axis, axis number), from the last axis to the first.
+  template <class Visit>
+  HOST_DEVICE void for_each_axis(Visit visit) const {
+    NO_UNROLL
+    for (int at = kMaxAxes - 1; at >= kMaxAxes - window.rank; --at)
+      visit(window.axes[at], flat[at], at);
+  }
+
+  HOST_DEVICE int64_t tap_offset(int tap) const {
+    int64_t offset = 0, stride = 1;
+    for_each_axis([&](const Axis&, const FlatAxis& axis, int) {
+      offset += take(tap, axis.taps) * axis.spacing * stride;
+      stride *= axis.frame;
+    });
+    return offset;
+  }
+
+  // The offset in x of the sample's first channel, or -1 in the padding.
+  HOST_DEVICE int64_t input_offset(int64_t position, int phase) const {
+    int offset = 0, stride = 1;
+    bool inside = position < length;
+    for_each_axis([&](const Axis& source, const FlatAxis& axis, int) {
+      int input = take(position, axis.frame) * axis.in_step - axis.lead;
+      if (axis.in_phases > 1) input += take(phase, axis.in_phases) * axis.phase_step;
+      inside &= within(input, source.input);
+      offset += inside ? input * stride : 0;
+      stride *= source.input;
+    });
+    return inside ? position * groups * in_channels * window.inputs + offset : -1;
+  }
+
+  // The offset within one kernel of the weight, or -1 for a zero.
+  HOST_DEVICE int weight_tap(int tap, int in_phase, int out_phase) const {
+    int offset = 0, stride = 1;
+    bool exists = true;
+    for_each_axis([&](const Axis& source, const FlatAxis& axis, int) {
+      const int t = take(tap, axis.taps), step = axis.spacing * source.stride;
+      int index = transposed ? take(out_phase, axis.out_phases) + (axis.taps - 1 - t) * step
+                             : take(in_phase, axis.in_phases) * axis.phase_step + t * step;
+      exists &= take(index, source.dilation) == 0 && index < source.kernel;
+      offset += exists ? index * stride : 0;
+      stride *= source.kernel;
+    });
+    return exists ? offset : -1;
+  }
+
+  HOST_DEVICE Place position_place(int64_t position) const {
+    Place place{0, Place::kSpareRow | (position < length ? 0 : Place::kSparePosition)};
+    int64_t stride = 1;
+    for_each_axis([&](const Axis& source, const FlatAxis& axis, int at) {
+      const int q = take(position, axis.frame);
+      place.offset += (q * axis.out_phases - axis.crop) * stride;
+      place.edges |= ((q == 0) | (q == axis.positions - 1) << 1) << 2 * at;
+      if (q >= axis.positions) place.edges |= Place::kSparePosition;
+      stride *= source.output;
+    });
+    place.offset += position * groups * out_channels * window.outputs;
+    return place;
+  }
+
+  HOST_DEVICE Place row_place(int64_t group, int row) const {
+    Place place{0, Place::kSparePosition | (row < rows ? 0 : Place::kSpareRow)};
+    int64_t stride = 1;
+    for_each_axis([&](const Axis& source, const FlatAxis& axis, int at) {
+      const int r = take(row, axis.out_phases);
+      const int at_last = (axis.positions - 1) * axis.out_phases + r - axis.crop;
+      place.offset += r * stride;
+      place.edges |= ((r < axis.crop) | (at_last >= source.output) << 1) << 2 * at;
+      stride *= source.output;
+    });
+    place.offset += (group * out_channels + row) * window.outputs;
+    return place;
+  }
+
+  template <class T>
+  HOST_DEVICE void recompute(const ConvolutionBuffers<T>& buffers, int64_t index) const {
+    transposed ? convolve_one<true>(*this, buffers, index)
+               : convolve_one<false>(*this, buffers, index);
+  }
+};
+
+// An upper bound on length + reach that, unlike them, never shrinks as the input grows.
+double flat_frame_bound(const Convolution& convolution);
+
+// The depth, rows and taps, which depend on no size of x. They may exceed any integer.
+struct FlatWeights {
+  double depth, rows, taps;
+};
+FlatWeights flat_weights(const Convolution& convolution);
+
+// The kernels built on this form. CPU in flat_convolution_cpu.cpp, CUDA in flat_convolution.cu.
+bool flat_cpu_applies(const Convolution& convolution);
+void run_flat_on_cpu(const Call& call, const Convolution& convolution);
+bool flat_cuda_applies(const Call& call, const Convolution& convolution);
+size_t flat_cuda_workspace(const Call& call, const Convolution& convolution);
+void run_flat_on_cuda(const Call& call, const Convolution& convolution);
+
+template <Convolution (*kGeometry)(const Call&)>
+constexpr Kernel kFlatCpu{"flat", [](const Call& call) { run_flat_on_cpu(call, kGeometry(call)); },
+                          [](const Call& call) { return flat_cpu_applies(kGeometry(call)); }};
+
+template <Convolution (*kGeometry)(const Call&)>
+constexpr Kernel kFlatCuda{
+    "flat", [](const Call& call) { run_flat_on_cuda(call, kGeometry(call)); },
+    [](const Call& call) { return flat_cuda_applies(call, kGeometry(call)); },
+    [](const Call& call) { return flat_cuda_workspace(call, kGeometry(call)); }};
+
+}  // namespace trt_plugins

@@ -1,0 +1,87 @@
+#include "core/error.h"
+#include "ops/common/cpu.h"
+#include "ops/common/gradient.h"
+#include "ops/correlation/gradients.h"
+
+namespace trt_plugins::correlation {
+namespace {
+
+constexpr int kMaxKernel = 255, kMaxShifts = 4096, kMaxStep = 4096;
+
+// The axis without its sizes.
+ShiftedAxis axis_of(const Attributes& attributes, int axis) {
+  const auto get = [&](const char* name) { return int(attributes.list(name, 2)[axis]); };
+  const int shifts = get("shifts"), step = get("shift_step");
+  return {{.kernel = get("kernel_shape"),
+           .stride = get("strides"),
+           .dilation = get("dilations"),
+           .pad = int(attributes.list("pads", 4)[axis])},
+          shifts,
+          attributes.length("first_shift") ? get("first_shift") : -((shifts - 1) / 2) * step,
+          step};
+}
+
+std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shape> inputs) {
+  const Shape& a = inputs[0];
+  const int64_t groups = attributes.integer("group");
+  const IntList shifts = attributes.list("shifts", 2), pads = attributes.list("pads", 4);
+  require_same_shape(inputs[1], a, "b");
+  require_at_least(a[1], 1, "the channel count of a");
+  require_multiple(a[1], groups, "the channel count of a");
+  Shape y{a[0], groups * shifts[0] * shifts[1]};
+  for (int at = 0; at < 2; ++at) {
+    const ShiftedAxis axis = axis_of(attributes, at);
+    const int span = axis.dilation * (axis.kernel - 1) + 1;
+    const Size padded = a[2 + at] + (pads[at] + pads[2 + at]);
+    require(axis.step != 0, "shift_step holds 0, expected a positive or negative step");
+    require_at_least(padded, span, at == 0 ? "the padded height of a" : "the padded width of a");
+    y.append((padded - span) / axis.stride + 1);
+  }
+  return {y};
+}
+
+}  // namespace
+
+Geometry::Geometry(const Call& call)
+    : y(axis_of(call.attributes, 0)),
+      x(axis_of(call.attributes, 1)),
+      metric(call.attributes.choice<Metric>("metric")) {
+  // A gradient op has the output's gradient as its last input.
+  const Tensor &a = call.inputs[0], &output = call.inputs.size() > 2 ? call.inputs[2] : call.outputs[0];
+  const int64_t groups = call.attributes.integer("group");
+  slabs = a[0] * groups;
+  channels = a[1] / groups;
+  y.input = a[2];
+  x.input = a[3];
+  y.output = output[2];
+  x.output = output[3];
+  const bool mean = call.attributes.choice<Reduction>("reduction") == Reduction::Mean;
+  scale = mean ? 1.0 / channels / y.kernel / x.kernel : 1.0;
+}
+
+std::vector<Op> describe() {
+  const Op forward{.name = "Correlation",
+                   .attributes = {list_attribute("shifts", kRequired, 1, kMaxShifts),
+                                  list_attribute("first_shift", 0, -kMaxPad, kMaxPad),
+                                  list_attribute("shift_step", 1, -kMaxStep, kMaxStep),
+                                  list_attribute("kernel_shape", 1, 1, kMaxKernel),
+                                  list_attribute("strides", 1, 1, kMaxExtent),
+                                  list_attribute("dilations", 1, 1, kMaxExtent),
+                                  list_attribute("pads", 0, -kMaxPad, kMaxPad),
+                                  int_attribute("group", 1, 1, kMaxGroups),
+                                  choice_attribute("metric", {"product", "absolute_difference"}),
+                                  choice_attribute("reduction", {"mean", "sum"})},
+                   .inputs = {{"a", 4, 4}, {"b", 4, 4}},
+                   .outputs = {{"y"}},
+                   .shape_rule = shape_rule,
+                   .cpu = {&kCpuRows, &kPlainCpu<Plain>},
+                   .cuda = CUDA_KERNELS(&kCudaSplitChannels, &kCudaBandMma, &kCudaBandFma,
+                                        &kCudaScanline, &kCudaPlain)};
+  return {forward,
+          gradient_of(forward, "CorrelationAGradient", gradient_rule<shape_rule, 0>, Role::Features,
+                      {&kPlainCpu<GradientOfA>}, CUDA_KERNELS(&kCudaGradientOfA)),
+          gradient_of(forward, "CorrelationBGradient", gradient_rule<shape_rule, 1>, Role::Features,
+                      {&kPlainCpu<GradientOfB>}, CUDA_KERNELS(&kCudaGradientOfB))};
+}
+
+}  // namespace trt_plugins::correlation

@@ -1,0 +1,153 @@
+// Correlation straight from global memory: a thread holds 4 pixels under a run of horizontal
+// shifts. That suits stereo, where no row of b is met twice. It also suits maps too small to fill
+// the GPU with tiles, for which several threads share each sum over the channels.
+#include "ops/correlation/quads.cuh"
+
+namespace trt_plugins::correlation {
+namespace {
+
+constexpr int kThreads = 128, kStereoShifts = 16;
+constexpr int kSmallShifts = 9, kSmallItems = 16, kSmallSplit = 16;
+// Pixels per multiprocessor under which a map counts as small.
+constexpr int kSmallPixels = 64;
+
+template <class T, int kShifts, int kStep>
+struct Item {
+  // Chunks advance by whole quads; only the last one keeps any shifts beyond that.
+  static constexpr int kAdvance = kShifts / kQuad * kQuad, kSpan = kAdvance + kQuad;
+  static HOST_DEVICE int chunks(const QuadMaps& maps) {
+    const int beyond_first = maps.x.shifts + maps.lead - kShifts;
+    return 1 + (beyond_first > 0 ? ceil_div(beyond_first, kAdvance) : 0);
+  }
+  static int64_t count(const QuadMaps& maps) {
+    return maps.slabs * maps.y.shifts * chunks(maps) * maps.y.input * (maps.pitch / kQuad);
+  }
+
+  const QuadMaps& maps;
+  int64_t slab;
+  int x, y, u, first_v, end_v;
+
+  __device__ Item(const QuadMaps& quad_maps, int64_t index) : maps(quad_maps), slab(index) {
+    x = take(slab, maps.pitch / kQuad) * kQuad;
+    y = take(slab, maps.y.input);
+    const int chunk = take(slab, chunks(maps));
+    u = take(slab, maps.y.shifts);
+    first_v = chunk * kAdvance - maps.lead;
+    end_v = chunk + 1 == chunks(maps) ? maps.x.shifts : first_v + kAdvance;
+  }
+
+  __device__ bool exists() const { return slab < maps.slabs; }
+
+  template <int kUnroll>
+  __device__ void sum(int first_channel, int channel_step, float (&sums)[kShifts][kQuad]) const {
+    using Quad = Word<kQuad * sizeof(T)>;
+    const int row = y + maps.y.first + u * maps.y.step;
+    if (!within(row, maps.y.input)) return;
+    const int left = x + maps.x.first + first_v * kStep - (kStep < 0 ? kAdvance : 0);
+    const int64_t start = (slab * maps.channels + first_channel) * maps.pitched_plane();
+    const auto* a =
+        reinterpret_cast<const Quad*>(static_cast<const T*>(maps.a) + start + y * maps.pitch + x);
+    const auto* b = reinterpret_cast<const Quad*>(static_cast<const T*>(maps.b) + start +
+                                                  row * maps.pitch + left);
+    const int advance = channel_step * (maps.pitched_plane() / kQuad);
+#pragma unroll kUnroll
+    for (int c = first_channel; c < maps.channels; c += channel_step, a += advance, b += advance) {
+      float pixels[kQuad], window[kSpan];
+      unpack<kQuad, T>(__ldg(a), pixels);
+#pragma unroll
+      for (int at = 0; at < kSpan; at += kQuad)
+        unpack<kQuad, T>(within(left + at, maps.pitch) ? __ldg(b + at / kQuad) : Quad{},
+                         window + at);
+#pragma unroll
+      for (int v = 0; v < kShifts; ++v)
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i)
+          sums[v][i] += pixels[i] * window[i + (kStep < 0 ? kAdvance - v : v)];
+    }
+  }
+
+  __device__ T* output() const {
+    return static_cast<T*>(maps.output) + maps.output_offset(slab, u, first_v) + y * maps.x.input +
+           x;
+  }
+
+  __device__ void store(T* first, int v, float (&sums)[kQuad]) const {
+#pragma unroll
+    for (float& sum : sums) sum *= float(maps.scale);
+    if (within(first_v + v, end_v))
+      store_run<kQuad>(first + v * maps.output_plane(), maps.x.input - x, sums);
+  }
+};
+
+template <class T, int kStep>
+__global__ void __launch_bounds__(kThreads, 4) scanline(const __grid_constant__ QuadMaps maps) {
+  const Item<T, kStereoShifts, kStep> item(maps, thread_index());
+  if (!item.exists()) return;
+  float sums[kStereoShifts][kQuad] = {};
+  item.template sum<4 / sizeof(T) * 2>(0, 1, sums);
+  T* output = item.output();
+#pragma unroll
+  for (int v = 0; v < kStereoShifts; ++v) item.store(output, v, sums[v]);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kSmallItems* kSmallSplit, 2)
+    split_channels(const __grid_constant__ QuadMaps maps) {
+  __shared__ uint4 parts[kSmallSplit][kSmallShifts][kSmallItems];
+  const Item<T, kSmallShifts, 1> item(maps, int64_t{blockIdx.x} * kSmallItems + threadIdx.x);
+  float sums[kSmallShifts][kQuad] = {};
+  if (item.exists()) item.template sum<16 / sizeof(T)>(threadIdx.y, kSmallSplit, sums);
+#pragma unroll
+  for (int v = 0; v < kSmallShifts; ++v)
+    parts[threadIdx.y][v][threadIdx.x] = pack<kQuad, float>(sums[v]);
+  __syncthreads();
+
+  const int v = threadIdx.y;
+  if (v >= kSmallShifts || !item.exists()) return;
+  float total[kQuad] = {};
+#pragma unroll
+  for (const auto& part : parts) {
+    float values[kQuad];
+    unpack<kQuad, float>(part[v][threadIdx.x], values);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) total[i] += values[i];
+  }
+  item.store(item.output(), v, total);
+}
+
+bool scanline_applies(const Call& call) {
+  const auto shape = quad_shape(call);
+  return shape && std::abs(shape->x.step) == 1;
+}
+
+void run_scanline(const Call& call) {
+  const QuadMaps maps = prepare_quads(call);
+  with_feature_type(call, [&]<class T>(T) {
+    with_constant<1, -1>(maps.x.step, [&]<int kStep>(Constant<kStep>) {
+      const int64_t items = Item<T, kStereoShifts, kStep>::count(maps);
+      launch(scanline<T, kStep>, call, {ceil_div(items, kThreads), kThreads}, maps);
+    });
+  });
+}
+
+bool split_applies(const Call& call) {
+  const auto shape = quad_shape(call);
+  return shape && shape->x.step == 1 && shape->channels >= 2 * kSmallSplit &&
+         shape->slabs * shape->plane() <= kSmallPixels * device_limits().multiprocessors;
+}
+
+void run_split(const Call& call) {
+  const QuadMaps maps = prepare_quads(call);
+  with_feature_type(call, [&]<class T>(T) {
+    const int64_t items = Item<T, kSmallShifts, 1>::count(maps);
+    launch(split_channels<T>, call, {ceil_div(items, kSmallItems), {kSmallItems, kSmallSplit}},
+           maps);
+  });
+}
+
+}  // namespace
+
+const Kernel kCudaScanline{"scanline", run_scanline, scanline_applies, quads_workspace};
+const Kernel kCudaSplitChannels{"split_channels", run_split, split_applies, quads_workspace};
+
+}  // namespace trt_plugins::correlation

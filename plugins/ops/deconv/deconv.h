@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ops/common/flat_convolution.h"
+
+namespace trt_plugins::deconv {
+
+Convolution geometry(const Call& call);
+
+template <class T>
+using Plain = PlainConvolution<T, true, geometry>;
+
+extern const Kernel kCudaDepthwise, kCudaPlain;
+
+}  // namespace trt_plugins::deconv

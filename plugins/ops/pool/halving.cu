@@ -1,0 +1,79 @@
+// 2 x 2 pooling at stride 2. A thread takes two windows side by side, so their indices are one
+// 16-byte store, in two rows of windows, so that enough loads are in flight.
+#include "ops/common/vector.cuh"
+#include "ops/pool/pool.h"
+
+namespace trt_plugins::pool {
+namespace {
+
+constexpr int kWindows = 2, kRows = 2;
+
+template <class T>
+struct Halve : Plain<T> {
+  explicit Halve(const Call& call) : Plain<T>(call) {
+    this->count = this->planes * ceil_div(this->window.y().output, kRows) *
+                  ceil_div(this->window.x().output, kWindows);
+  }
+
+  __device__ void operator()(int64_t plane) const {
+    const Axis &along_y = this->window.y(), &along_x = this->window.x();
+    const int left = take(plane, ceil_div(along_x.output, kWindows)) * kWindows;
+    const int top = take(plane, ceil_div(along_y.output, kRows)) * kRows;
+    const int windows = along_x.output - left, rows = along_y.output - top;
+    const int corner = 2 * (top * along_x.input + left);
+    const T* from = this->x + plane * this->window.inputs + corner;
+    float values[2 * kRows][2 * kWindows];
+#pragma unroll
+    for (int row = 0; row < 2 * kRows; ++row)
+      load_run<2 * kWindows>(from + row * along_x.input, row / 2 < rows ? 2 * windows : 0,
+                             values[row]);
+
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (row >= rows) return;
+      float results[kWindows];
+      int64_t indices[kWindows];
+#pragma unroll
+      for (int at = 0; at < kWindows; ++at) {
+        float best = values[2 * row][2 * at], sum = best;
+        int where = 0;
+#pragma unroll
+        for (int tap = 1; tap < 4; ++tap) {
+          const float value = values[2 * row + tap / 2][2 * at + tap % 2];
+          sum += value;
+          if (!replaces(value, best)) continue;
+          best = value;
+          where = tap / 2 * along_x.input + tap % 2;
+        }
+        results[at] = this->mode == Mode::Max ? best : sum / 4;
+        indices[at] = this->index_base(plane) + (corner + 2 * (row * along_x.input + at) + where);
+      }
+      const int64_t offset = plane * this->window.outputs + (top + row) * along_x.output + left;
+      store_run<kWindows>(this->y + offset, windows, results);
+      if (!this->indices) continue;
+      int64_t* to = this->indices + offset;
+      if (windows >= kWindows && is_aligned<kWindows>(to)) {
+        *reinterpret_cast<uint4*>(to) = bits_as<uint4>(indices);
+      } else {
+        to[0] = indices[0];
+        if (windows > 1) to[1] = indices[1];
+      }
+    }
+  }
+};
+
+bool applies(const Call& call) {
+  const Geometry shape(call);
+  const auto halves = [](const Axis& axis) {
+    return axis.kernel == 2 && axis.stride == 2 && axis.dilation == 1 && axis.pad == 0 &&
+           axis.output <= axis.input / 2;
+  };
+  return shape.window.rank == 2 && halves(shape.window.y()) && halves(shape.window.x()) &&
+         shape.divisor == 0 && shape.window.inputs < kMaxTunedOffset;
+}
+
+}  // namespace
+
+const Kernel kCudaHalving{"halving", run_elements_on_cuda<Halve>, applies};
+
+}  // namespace trt_plugins::pool

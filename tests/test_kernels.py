@@ -1,0 +1,123 @@
+"""Forces each kernel, checks that it was the one taken, and holds it to the plain CPU kernel."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from support import cases, nodes
+from support.compare import TOLERANCES, assert_matches
+from trt_plugins import PluginError, native
+
+pytestmark = pytest.mark.sanitized
+
+CASES_OF = {
+    "Carafe": ["carafe", "carafe_logits"],
+    "Correlation": ["correlation"],
+    "CorrLookup": ["corr_lookup"],
+    "Deconv": ["conv_transpose"],
+    "ConvND": ["conv"],
+    "RoiMaxPool": ["roi_pool"],
+    "CornerPool": ["corner_pool"],
+    "PoolND": ["max_pool", "avg_pool"],
+    "UnpoolND": ["max_unpool"],
+}
+SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
+KERNELS = [
+    pytest.param(op.name, device, kernel, marks=[pytest.mark.gpu] * (device == "cuda"))
+    for op in native.op_table().values()
+    for device, kernels in (("cpu", op.cpu_kernels), ("cuda", op.cuda_kernels))
+    for kernel in kernels
+    if op.deployed or kernel != "plain"
+]
+
+
+def applicable_calls(op, device, kernel, dtype, count):
+    """`count` calls that the kernel takes, each with its results there and from the plain kernel."""
+    forward = max((name for name in CASES_OF if op.startswith(name)), key=len)
+    for seed in range(40 * count):
+        names = CASES_OF[forward]
+        calls = nodes.calls_of(names[seed // 4 % len(names)], seed, dtype, backward=op != forward, usual=seed % 4 > 0)
+        for call in (call for call in calls if call.op == op):
+            try:
+                nodes.run_guarded(call.to(device), kernel)
+            except PluginError as error:
+                assert "no kernel named" in str(error)
+                continue
+            yield call
+            count -= 1
+            if count == 0:
+                return
+    pytest.fail(f"too few cases reach {op}'s kernel {kernel}")
+
+
+def skip_if_unavailable(kernel, dtype):
+    if kernel == "band_mma" and dtype == torch.float32:
+        pytest.skip("tensor cores take only the half types")
+    if kernel == "band_mma" and (torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ):
+        pytest.skip("needs Ampere, and its shared memory")
+
+
+@pytest.mark.parametrize(("op", "device", "kernel"), KERNELS)
+def test_kernel_matches_plain(op, device, kernel, dtype):
+    skip_if_unavailable(kernel, dtype)
+    count = 30 if device == "cuda" else 12 if dtype == torch.float32 and kernel != "plain" else 2
+    for at, call in enumerate(applicable_calls(op, device, kernel, dtype, count)):
+        expected = nodes.run_guarded(call, "plain")
+        for offset in (0, 1 + at % 3):
+            actual = nodes.run_guarded(call.to(device), kernel, offset, threads=1 + offset)
+            assert native.last_kernel() == kernel
+            assert_matches(actual, expected, dtype, op in SELECTING, f"{call}, offset {offset}")
+
+
+@pytest.mark.parametrize(("op", "device", "kernel"), KERNELS)
+def test_non_finite_features_spread_no_further_than_in_plain(op, device, kernel):
+    dtype = torch.float16 if kernel == "band_mma" else torch.float32
+    skip_if_unavailable(kernel, dtype)
+    for call in applicable_calls(op, device, kernel, dtype, 12 if device == "cuda" else 4):
+        for position in (0, -1) if op in ("Correlation", "CorrLookup") else (0,):
+            flat = call.inputs[position].view(-1)
+            flat[torch.randint(len(flat), (3,))] = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
+        expected, actual = nodes.run_guarded(call, "plain"), nodes.run_guarded(call.to(device), kernel)
+        if op in (*SELECTING, "PoolND"):
+            assert_matches(actual, expected, dtype, note=str(call))
+        finite = expected[0].isfinite()
+        assert_matches(actual[0].cpu()[finite], expected[0][finite], dtype, note=str(call))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["Deconv", "ConvND"])
+def test_tf32_is_used_only_when_allowed(op):
+    if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
+        pytest.skip("needs Ampere")
+    worst = 0
+    for call in applicable_calls(op, "cuda", "flat", torch.float32, 12):
+        call.attributes |= {"allow_tf32": 1, "activation": "none"}
+        (expected,), (actual,) = nodes.run_guarded(call, "plain"), nodes.run_guarded(call.to("cuda"), "flat")
+        assert_matches(actual, expected, torch.float16, note=str(call))
+        worst = max(worst, (actual.cpu() - expected).abs().max() / expected.abs().max())
+    assert worst > TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("name", cases.TABLE)
+def test_workspace_is_bounded_and_never_shrinks(name, dtype):
+    for seed in range(8):
+        for call in nodes.calls_of(name, seed, dtype):
+            node, previous = native.Node(call.op, call.attributes), 0
+            for step in range(6):
+                types = nodes.grown(call, step)
+                plan = native.Plan(node, types, cuda=True)
+                tensors = sum(getattr(torch, kind).itemsize * torch.Size(shape).numel() for kind, shape in types + plan.outputs)
+                assert previous <= plan.workspace_bytes <= 1.5 * tensors, str(call)
+                previous = plan.workspace_bytes
+
+
+@pytest.mark.parametrize("lanes", [4, 8])
+def test_narrower_instruction_sets(lanes):
+    if "LD_PRELOAD" in os.environ:
+        pytest.skip("the plain build runs this")
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "matches_plain and cpu and float32 and not cpu-plain"]
+    done = subprocess.run(command, env={**os.environ, "TRT_PLUGINS_MAX_LANES": str(lanes)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,56 @@
+"""Vision operators for TensorRT, ONNX Runtime and PyTorch, from one native library.
+
+Importing this package loads neither PyTorch nor a runtime. Each name imports what it needs.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from trt_plugins.errors import PluginError
+from trt_plugins.native import library_path
+
+if TYPE_CHECKING:
+    from trt_plugins import capture, compat, nn, ops
+    from trt_plugins.capture import accelerate
+    from trt_plugins.onnx.convert import convert
+    from trt_plugins.onnx.export import export
+    from trt_plugins.runtime.engine import build_engine, load_engine
+    from trt_plugins.runtime.session import ort_session
+
+__version__ = "0.1.0"
+__all__ = [
+    "PluginError",
+    "accelerate",
+    "build_engine",
+    "capture",
+    "compat",
+    "convert",
+    "export",
+    "library_path",
+    "load_engine",
+    "nn",
+    "ops",
+    "ort_session",
+]
+
+_TORCH_MODULES = ("capture", "compat", "nn", "ops")
+_FUNCTIONS = {
+    "accelerate": "capture",
+    "build_engine": "runtime.engine",
+    "convert": "onnx.convert",
+    "export": "onnx.export",
+    "load_engine": "runtime.engine",
+    "ort_session": "runtime.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    from trt_plugins.errors import import_extra
+
+    if name in (*_TORCH_MODULES, "accelerate", "export"):
+        import_extra("torch")
+    if name in _TORCH_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _FUNCTIONS:
+        return getattr(importlib.import_module(f"{__name__}.{_FUNCTIONS[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

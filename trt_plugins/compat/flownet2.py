@@ -1,0 +1,25 @@
+"""The `correlation_package` of flownet2-pytorch, which computes what Paddle's correlation does."""
+
+from torch import Tensor, nn
+
+from trt_plugins.compat import paddle
+
+
+class Correlation(nn.Module):
+    def __init__(
+        self,
+        pad_size: int = 0,
+        kernel_size: int = 0,
+        max_displacement: int = 0,
+        stride1: int = 1,
+        stride2: int = 2,
+        corr_multiply: int = 1,
+    ) -> None:
+        super().__init__()
+        self.pad_size, self.kernel_size, self.max_displacement = pad_size, kernel_size, max_displacement
+        self.stride1, self.stride2, self.corr_multiply = stride1, stride2, corr_multiply
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return paddle.correlation(
+            input1, input2, self.pad_size, self.kernel_size, self.max_displacement, self.stride1, self.stride2
+        )

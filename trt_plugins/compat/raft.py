@@ -1,0 +1,25 @@
+"""RAFT's and RAFT-Stereo's correlation blocks: made once per image pair, called once per update."""
+
+from torch import Tensor
+
+from trt_plugins import ops
+
+
+class CorrBlock:
+    def __init__(self, fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, radius: int = 4) -> None:
+        self.num_levels, self.radius = num_levels, radius
+        self.fmap1, self.pyramid = fmap1, ops.corr_pyramid(fmap2, num_levels)
+
+    def __call__(self, coords: Tensor) -> Tensor:
+        return ops.corr_lookup(self.fmap1, self.pyramid, coords, self.radius)
+
+
+class CorrBlock1D:
+    """Searches and pools along x only, and reads only the first channel of `coords`."""
+
+    def __init__(self, fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, radius: int = 4) -> None:
+        self.num_levels, self.radius = num_levels, radius
+        self.fmap1, self.pyramid = fmap1, ops.corr_pyramid(fmap2, num_levels, along_x=True)
+
+    def __call__(self, coords: Tensor) -> Tensor:
+        return ops.corr_lookup(self.fmap1, self.pyramid, coords[:, :1], (0, self.radius))

@@ -1,0 +1,55 @@
+"""The `spatial_correlation_sampler` package. An even patch follows its CPU rule."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from trt_plugins import ops
+
+Pair = int | Sequence[int]
+
+
+def spatial_correlation_sample(
+    input1: Tensor,
+    input2: Tensor,
+    kernel_size: Pair = 1,
+    patch_size: Pair = 1,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    dilation_patch: Pair = 1,
+) -> Tensor:
+    """Gives sums, as `[N, Ph, Pw, Ho, Wo]`."""
+    flat = ops.correlation(
+        input1,
+        input2,
+        patch_size,
+        kernel_size=kernel_size,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        dilation_patch=dilation_patch,
+        reduction="sum",
+    )
+    rows, columns = (patch_size[0], patch_size[-1]) if isinstance(patch_size, Sequence) else (patch_size, patch_size)
+    return flat.view(flat.shape[0], rows, columns, flat.shape[2], flat.shape[3])
+
+
+class SpatialCorrelationSampler(nn.Module):
+    def __init__(
+        self,
+        kernel_size: Pair = 1,
+        patch_size: Pair = 1,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        dilation_patch: Pair = 1,
+    ) -> None:
+        super().__init__()
+        self.kernel_size, self.patch_size, self.stride = kernel_size, patch_size, stride
+        self.padding, self.dilation, self.dilation_patch = padding, dilation, dilation_patch
+
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return spatial_correlation_sample(
+            input1, input2, self.kernel_size, self.patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
+        )

@@ -1,0 +1,231 @@
+"""The native library: its op table, shape inference and calls. Needs no PyTorch."""
+
+import ctypes
+import functools
+import json
+import operator
+import os
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trt_plugins.errors import PluginError
+
+DOMAIN = "trt_plugins"
+PLUGIN_VERSION = "1"
+# What TensorRT's parser matches a node on, beside its name.
+NODE_IDENTITY = {"plugin_version": PLUGIN_VERSION, "plugin_namespace": DOMAIN}
+# ONNX's numbers. Any other type is passed as 0, which every op refuses.
+TYPE_CODES = {"float32": 1, "int64": 7, "float16": 10, "float64": 11, "bfloat16": 16}
+
+_TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
+_MAX_RANK, _MAX_OUTPUTS, _MAX_STEPS = 8, 4, 256
+_LAUNCH = struct.Struct("iiPPNP")
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("kind", ctypes.c_int32),
+        ("length", ctypes.c_int32),
+        ("data", ctypes.c_char_p),
+    )
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("type", ctypes.c_int32), ("rank", ctypes.c_int32), ("sizes", ctypes.c_int64 * _MAX_RANK))
+
+
+class _Formula(ctypes.Structure):
+    _fields_ = (
+        ("unknowns", ctypes.c_int32),
+        ("step_count", ctypes.c_int32),
+        ("steps", ctypes.c_int64 * 3 * _MAX_STEPS),
+    )
+
+
+def library_path() -> str:
+    """The file that TensorRT, ONNX Runtime and Triton load."""
+    bundled = Path(__file__).parent / "lib" / "libtrt_plugins.so"
+    path = Path(os.environ.get("TRT_PLUGINS_LIBRARY", bundled))
+    if not path.is_file():
+        raise PluginError(f"{path} is missing: run `make` in the checkout, or install the package")
+    return str(path.absolute())
+
+
+def shim_path() -> str:
+    """The file for hosts that only open a library and expect it to register itself."""
+    return str(Path(library_path()).with_name("libtrt_plugins_register.so"))
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(library_path())
+    for name in ("describe", "last_error", "last_kernel"):
+        getattr(loaded, f"trt_plugins_{name}").restype = ctypes.c_char_p
+    return loaded
+
+
+def last_kernel() -> str:
+    """The name of the kernel that this thread's last call took."""
+    return str(library().trt_plugins_last_kernel().decode())
+
+
+def _check(status: int) -> None:
+    if status:
+        raise PluginError(library().trt_plugins_last_error().decode(errors="replace"))
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    kind: str
+    least: float
+    most: float
+    fallback: float | None
+    choices: list[str]
+
+    @property
+    def default(self) -> Any:
+        """None if the attribute is required. A list that is left empty fills itself."""
+        if self.fallback is None:
+            return None
+        if self.kind == "string":
+            return self.choices[0]
+        return {"int": int(self.fallback), "float": float(self.fallback), "ints": ()}[self.kind]
+
+
+@dataclass(frozen=True)
+class Port:
+    name: str
+    role: str
+    presence: str
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    deployed: bool
+    attributes: list[Attribute]
+    inputs: list[Port]
+    outputs: list[Port]
+    cpu_kernels: list[str]
+    cuda_kernels: list[str]
+
+    def input(self, position: int) -> Port:
+        return self.inputs[min(position, len(self.inputs) - 1)]
+
+
+@functools.cache
+def op_table() -> dict[str, Op]:
+    table = {}
+    for entry in json.loads(library().trt_plugins_describe())["ops"]:
+        for key, kind in (("attributes", Attribute), ("inputs", Port), ("outputs", Port)):
+            entry[key] = [kind(**fields) for fields in entry[key]]
+        table[entry["name"]] = Op(**entry)
+    return table
+
+
+class TensorType(NamedTuple):
+    """An element type's name and a shape. For inference, a size may be symbolic, or None."""
+
+    dtype: str
+    shape: tuple[Any, ...]
+
+
+def _encode(op: str, name: str, value: Any) -> _Attribute:
+    if isinstance(value, str):
+        value = value.encode()
+    if isinstance(value, bytes):
+        return _Attribute(name.encode(), 3, len(value), value)
+    try:
+        if isinstance(value, float):
+            return _Attribute(name.encode(), 2, 1, struct.pack("f", value))
+        if isinstance(value, Sequence):
+            return _Attribute(name.encode(), 1, len(value), struct.pack(f"{len(value)}q", *value))
+        return _Attribute(name.encode(), 0, 1, struct.pack("q", value))
+    except (struct.error, OverflowError) as error:
+        raise PluginError(f"{op}: attribute {name} is {value!r}: {error}") from None
+
+
+class Node:
+    """An op with its attributes, checked by the library."""
+
+    def __init__(self, op: str, attributes: Mapping[str, Any]) -> None:
+        self.op = op
+        self.handle = ctypes.c_void_p()
+        self._destroy = library().trt_plugins_destroy
+        encoded = [_encode(op, name, value) for name, value in attributes.items()]
+        listed = (_Attribute * len(encoded))(*encoded)
+        _check(library().trt_plugins_create(op.encode(), listed, len(listed), ctypes.byref(self.handle)))
+
+    def __del__(self) -> None:
+        if self.handle:
+            self._destroy(self.handle)
+
+    def describe(self, tensors: Sequence[TensorType]) -> "ctypes.Array[_Tensor]":
+        for _, shape in tensors:
+            if len(shape) > _MAX_RANK:
+                raise PluginError(f"{self.op}: an input has rank {len(shape)}, expected at most {_MAX_RANK}")
+        return (_Tensor * len(tensors))(
+            *((TYPE_CODES.get(dtype, 0), len(shape), tuple(shape)) for dtype, shape in tensors)
+        )
+
+    def infer(
+        self,
+        inputs: Sequence[TensorType],
+        minimum: Callable[[Any, Any], Any] = min,
+        maximum: Callable[[Any, Any], Any] = max,
+    ) -> list[TensorType]:
+        """Checks the inputs and gives the outputs. Sizes that are not ints stay symbolic."""
+        symbols: list[Any] = []
+
+        def term(size: Any) -> int:
+            if isinstance(size, int):
+                if size < 0:
+                    raise PluginError(f"{self.op}: an input has the negative size {size}")
+                return size
+            symbols.append(size)
+            return -len(symbols)
+
+        def size(term: int) -> Any:
+            return term if term >= 0 else symbols[-1 - term]
+
+        described = self.describe([TensorType(dtype, tuple(map(term, shape))) for dtype, shape in inputs])
+        formula, outputs, count = _Formula(len(symbols)), (_Tensor * _MAX_OUTPUTS)(), ctypes.c_int32()
+        infer = library().trt_plugins_infer
+        _check(infer(self.handle, described, len(inputs), outputs, ctypes.byref(count), ctypes.byref(formula)))
+        operations = (operator.add, operator.sub, operator.mul, operator.floordiv, minimum, maximum)
+        for operation, left, right in formula.steps[: formula.step_count]:
+            a, b = size(left), size(right)
+            symbols.append(None if a is None or b is None else operations[operation](a, b))
+        return [
+            TensorType(_TYPE_NAMES[output.type], tuple(map(size, output.sizes[: output.rank])))
+            for output in outputs[: count.value]
+        ]
+
+
+class Plan:
+    """A node at fixed shapes on one kind of device, ready to run on any buffers."""
+
+    def __init__(self, node: Node, inputs: Sequence[TensorType], cuda: bool, kernel: str = "") -> None:
+        self.node, self.cuda = node, cuda
+        self.outputs = node.infer(inputs)
+        tensors = node.describe([*inputs, *self.outputs])
+        needed = ctypes.c_size_t()
+        if cuda:
+            _check(library().trt_plugins_workspace_size(node.handle, tensors, len(inputs), ctypes.byref(needed)))
+        self.workspace_bytes = needed.value
+        self._kernel = ctypes.create_string_buffer(kernel.encode())
+        self._kernel_address = ctypes.addressof(self._kernel)
+        self._pack_buffers = struct.Struct(f"{len(tensors)}P").pack
+        self._run = functools.partial(
+            library().trt_plugins_run, node.handle, tensors, len(inputs), len(self.outputs)
+        )
+
+    def run(self, buffers: Sequence[int], stream: int = 0, workspace: int = 0, threads: int = 1) -> None:
+        """`buffers` holds the addresses of the inputs, then of the outputs."""
+        launch = _LAUNCH.pack(self.cuda, threads, stream, workspace, self.workspace_bytes, self._kernel_address)
+        _check(self._run(self._pack_buffers(*buffers), launch))

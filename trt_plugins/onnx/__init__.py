@@ -1,0 +1,1 @@
+"""Writing ONNX files. Only `export` imports PyTorch."""

@@ -1,0 +1,25 @@
+"""The operators as PyTorch functions. Each is differentiable, and exports as one ONNX node."""
+
+from trt_plugins.ops._carafe import carafe, carafe_logits
+from trt_plugins.ops._convolution import conv, conv_transpose
+from trt_plugins.ops._corner_pool import corner_pool
+from trt_plugins.ops._corr_lookup import corr_lookup, corr_pyramid
+from trt_plugins.ops._correlation import correlation
+from trt_plugins.ops._pool import avg_pool, max_pool
+from trt_plugins.ops._roi_pool import roi_pool
+from trt_plugins.ops._unpool import max_unpool
+
+__all__ = [
+    "avg_pool",
+    "carafe",
+    "carafe_logits",
+    "conv",
+    "conv_transpose",
+    "corner_pool",
+    "corr_lookup",
+    "corr_pyramid",
+    "correlation",
+    "max_pool",
+    "max_unpool",
+    "roi_pool",
+]

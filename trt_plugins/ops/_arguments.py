@@ -1,0 +1,46 @@
+"""Argument forms that several ops share."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from trt_plugins.errors import PluginError
+
+Ints = int | Sequence[int]
+
+
+def per_axis(op: str, name: str, value: Ints, axes: int) -> tuple[int, ...]:
+    if type(value) is int:
+        return (value,) * axes
+    entries = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    if len(entries) not in (1, axes):
+        raise PluginError(f"{op}: {name} has {len(entries)} entries, expected 1 or {axes}")
+    return entries * axes if len(entries) == 1 else entries
+
+
+def begin_and_end(op: str, padding: Ints, axes: int) -> tuple[int, ...]:
+    """Padding for both ends of each axis, or in ONNX's order: all beginnings, then all ends."""
+    if isinstance(padding, Sequence) and len(padding) == 2 * axes:
+        return per_axis(op, "padding", padding, 2 * axes)
+    return per_axis(op, "padding", padding, axes) * 2
+
+
+def as_coordinates(values: Tensor) -> Tensor:
+    """Boxes and coordinates are float32 whatever the features are."""
+    return values.float() if values.is_floating_point() and values.dtype != torch.float32 else values
+
+
+def refuse_if_deterministic(op: str, x: Tensor) -> None:
+    """For gradients that add with atomics on a GPU. Raises, or warns, as PyTorch's own do."""
+    if not x.is_cuda or not torch.are_deterministic_algorithms_enabled():
+        return
+    message = (
+        f"{op}'s backward pass on CUDA does not have a deterministic implementation, "
+        "but you set 'torch.use_deterministic_algorithms(True)'"
+    )
+    if not torch.is_deterministic_algorithms_warn_only_enabled():
+        raise PluginError(message)
+    warnings.warn(message, stacklevel=2)

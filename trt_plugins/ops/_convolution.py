@@ -1,0 +1,162 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trt_plugins.errors import PluginError
+from trt_plugins.ops import _windows
+from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis
+from trt_plugins.ops._operator import Operator, Saved
+
+_ACTIVATIONS = {"none": lambda x: x, "relu": functional.relu, "relu6": functional.relu6}
+
+
+def _before_activation(saved: Saved, grad: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+    """The gradient at the sums, and the bias's if there is a bias."""
+    activation = saved.attributes["activation"]
+    if activation != "none":
+        (y,) = saved.outputs
+        grad = grad.masked_fill((y <= 0) | (y >= 6) if activation == "relu6" else y <= 0, 0)
+    return grad, [grad.sum([0, *range(2, grad.dim())]) if wanted else None for wanted in saved.wanted[2:]]
+
+
+def _conv_gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    (x, weight), attributes = saved.inputs[:2], saved.attributes
+    grad, of_bias = _before_activation(saved, grad)
+    margins = _windows.margins(attributes, weight.shape[2:], x, grad)
+    geometry = attributes["strides"], attributes["dilations"], attributes["group"]
+    of_x, of_weight = _windows.convolution_gradients(grad, _windows.pad(x, margins), weight, *geometry, saved.wanted[:2])
+    return [None if of_x is None else _windows.pad(of_x, margins, -1), of_weight, *of_bias]
+
+
+def _deconv_gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    (x, weight), attributes = saved.inputs[:2], saved.attributes
+    grad, of_bias = _before_activation(saved, grad)
+    grad = _windows.pad(grad, _windows.margins(attributes, weight.shape[2:], grad, x))
+    strides, dilations, groups = attributes["strides"], attributes["dilations"], attributes["group"]
+    of_x = conv(grad, weight, None, strides, 0, dilations, groups) if saved.wanted[0] else None
+    _, of_weight = _windows.convolution_gradients(x, grad, weight, strides, dilations, groups, [False, saved.wanted[1]])
+    return [of_x, of_weight, *of_bias]
+
+
+def _standard_conv(attributes: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """Centred windows are ONNX's SAME_LOWER for odd kernels and SAME_UPPER for even ones."""
+    kernel, strides = attributes["kernel_shape"], attributes["strides"]
+    same = (
+        len(kernel) <= _windows.MOST_TORCH_AXES
+        and attributes["activation"] == "none"
+        and set(attributes["centered"]) == set(attributes["dilations"]) == {1}
+        and len({size % 2 for size in kernel}) == 1
+        and all(size >= stride for size, stride in zip(kernel, strides, strict=True))
+    )
+    kept = {name: attributes[name] for name in ("kernel_shape", "strides", "group")}
+    return ("Conv", kept | {"auto_pad": "SAME_LOWER" if kernel[0] % 2 else "SAME_UPPER"}) if same else None
+
+
+_CONV = Operator(
+    "ConvND", _conv_gradient, fixed={"auto_pad": "NOTSET"}, autocast=True, keep_output=0, standard_node=_standard_conv
+)
+_DECONV = Operator(
+    "Deconv",
+    _deconv_gradient,
+    fixed={"auto_pad": "NOTSET", "output_shape": (), "kernel_shape": ()},
+    autocast=True,
+    keep_output=0,
+)
+
+
+@torch.compiler.assume_constant_result
+def _allows_tf32() -> int:
+    """PyTorch's setting for its own convolutions."""
+    return int(torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+    activation: str | None = None,
+) -> Tensor:
+    """`torch.nn.functional.conv_transpose2d` at any rank, then "relu" or "relu6" if asked."""
+    op, axes, unbatched = "Deconv", weight.dim() - 2, x.dim() == weight.dim() - 1
+    y = _DECONV(
+        x[None] if unbatched else x,
+        weight,
+        bias,
+        strides=per_axis(op, "stride", stride, axes),
+        dilations=per_axis(op, "dilation", dilation, axes),
+        pads=begin_and_end(op, padding, axes),
+        output_padding=per_axis(op, "output_padding", output_padding, axes),
+        group=groups,
+        activation=activation or "none",
+        allow_tf32=_allows_tf32(),
+    )
+    return y.squeeze(0) if unbatched else y
+
+
+def conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    centered: bool | Sequence[bool] = False,
+) -> Tensor:
+    """`torch.nn.functional.conv2d` for 1 to 6 spatial axes.
+
+    A `centered` axis is padded as CNTK does, to give ceil(size / stride) outputs. Up to three axes,
+    this is PyTorch's own convolution and exports as ONNX's `Conv`, wherever those mean the same.
+    """
+    op, axes, activation = "ConvND", weight.dim() - 2, activation or "none"
+    if input.dim() == weight.dim() - 1:
+        arguments = weight, bias, stride, padding, dilation, groups
+        return conv(input[None], *arguments, activation=activation, centered=centered).squeeze(0)
+    kernel = tuple(int(size) for size in weight.shape[2:])
+    strides, dilations = per_axis(op, "stride", stride, axes), per_axis(op, "dilation", dilation, axes)
+    if isinstance(padding, str):
+        if padding != "valid" and (padding != "same" or set(strides) != {1}):
+            raise PluginError(f"{op}: padding is {padding!r}, expected 'valid', or 'same' at stride 1")
+        padding, centered = 0, padding == "same"
+    pads, floating = list(begin_and_end(op, padding, axes)), list(per_axis(op, "centered", centered, axes))
+    for axis in range(axes):
+        # At stride 1 the padding of a centred axis depends on no size.
+        if floating[axis] and strides[axis] == 1 and not pads[axis] and not pads[axes + axis]:
+            total = (kernel[axis] - 1) * dilations[axis]
+            pads[axis], pads[axes + axis], floating[axis] = total // 2, total - total // 2, 0
+
+    if 1 <= axes <= _windows.MOST_TORCH_AXES and not any(floating) and min(pads) >= 0 and activation in _ACTIVATIONS:
+        shared = [min(pads[axis], pads[axes + axis]) for axis in range(axes)]
+        rest = [(pads[axis] - shared[axis], pads[axes + axis] - shared[axis]) for axis in range(axes)]
+        convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[axes - 1]
+        return _ACTIVATIONS[activation](convolve(_windows.pad(input, rest), weight, bias, strides, shared, dilations, groups))
+    return _CONV(
+        input,
+        weight,
+        bias,
+        kernel_shape=kernel,
+        strides=strides,
+        dilations=dilations,
+        pads=tuple(pads),
+        centered=tuple(floating),
+        group=groups,
+        activation=activation,
+        allow_tf32=_allows_tf32(),
+    )
+
+
+def spread(grad: Tensor, kernel: Tensor, attributes: dict[str, Any], like: Tensor) -> Tensor:
+    """The transpose of sliding one kernel over every plane of `like`."""
+    planes = grad.flatten(0, 1)[:, None]
+    whole = _DECONV(planes, kernel[None, None], strides=attributes["strides"], dilations=attributes["dilations"], pads=(0,) * 2 * kernel.dim())
+    return _windows.pad(whole, _windows.margins(attributes, kernel.shape, like, grad), -1).reshape(like.shape)

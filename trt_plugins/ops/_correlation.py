@@ -1,0 +1,55 @@
+from torch import Tensor
+
+from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis
+from trt_plugins.ops._operator import Operator, Saved
+
+
+def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    grad = grad.contiguous()
+    return [
+        operator(*saved.inputs, grad, **saved.attributes) if wanted else None
+        for operator, wanted in zip(_GRADIENTS, saved.wanted, strict=True)
+    ]
+
+
+_OP = "Correlation"
+_CORRELATION = Operator(_OP, _gradient, autocast=True)
+_GRADIENTS = Operator("CorrelationAGradient"), Operator("CorrelationBGradient")
+
+
+def correlation(
+    a: Tensor,
+    b: Tensor,
+    patch_size: Ints,
+    *,
+    kernel_size: Ints = 1,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    dilation_patch: Ints = 1,
+    groups: int = 1,
+    reduction: str = "mean",
+    first_shift: Ints | None = None,
+    metric: str = "product",
+) -> Tensor:
+    """Compares `a` with shifted copies of `b`, and gives `[N, groups * Ph * Pw, Ho, Wo]`.
+
+    There are `patch_size` shifts per axis, `dilation_patch` apart (negative to go backwards). They
+    are centred unless `first_shift` says where they start. `padding` may be negative, and may give
+    (top, left, bottom, right). `reduction` is "mean" or "sum" over a group's channels and the
+    window; `metric` is "product" or "absolute_difference".
+    """
+    return _CORRELATION(
+        a,
+        b,
+        shifts=per_axis(_OP, "patch_size", patch_size, 2),
+        first_shift=() if first_shift is None else per_axis(_OP, "first_shift", first_shift, 2),
+        shift_step=per_axis(_OP, "dilation_patch", dilation_patch, 2),
+        kernel_shape=per_axis(_OP, "kernel_size", kernel_size, 2),
+        strides=per_axis(_OP, "stride", stride, 2),
+        dilations=per_axis(_OP, "dilation", dilation, 2),
+        pads=begin_and_end(_OP, padding, 2),
+        group=groups,
+        metric=metric,
+        reduction=reduction,
+    )

@@ -1,0 +1,144 @@
+"""Turns an entry of the native op table into a PyTorch operator.
+
+The schema, the fake kernel and both exporters' symbolic functions all follow from that entry. An op's
+own module adds only its Python signature and its gradient.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_plugins import native
+from trt_plugins.errors import PluginError
+from trt_plugins.ops import _eager, _symbolic
+
+_LIBRARY = torch.library.Library(native.DOMAIN, "DEF")
+_ATTRIBUTE_TYPES = {"int": "int", "ints": "int[]", "float": "float", "string": "str"}
+_INPUT_TYPES = {"required": "Tensor", "optional": "Tensor?", "variadic": "Tensor[]"}
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+class Saved:
+    """What a gradient function gets of the forward call."""
+
+    def __init__(self, tensors: Sequence[Tensor], wanted: Sequence[bool], attributes: dict[str, Any]) -> None:
+        self.inputs, self.outputs = tensors[: len(wanted)], tensors[len(wanted) :]
+        self.wanted, self.attributes = wanted, attributes
+
+
+Gradient = Callable[[Saved, Tensor], Sequence[Tensor | None]]
+
+
+class Operator:
+    """Call it with the op's inputs, then its attributes by name.
+
+    `fixed` attributes are not part of the PyTorch schema. With `autocast`, features are cast to
+    autocast's type. `keep_output` names the output that `gradient` needs, if any.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        gradient: Gradient | None = None,
+        *,
+        name: str | None = None,
+        fixed: dict[str, Any] | None = None,
+        outputs: int = 1,
+        autocast: bool = False,
+        keep_output: int | None = None,
+        standard_node: _symbolic.StandardNode | None = None,
+    ) -> None:
+        self.op = native.op_table()[op]
+        self.name = name or re.sub("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", op).lower()
+        self._fixed, self._fixed_items = fixed or {}, tuple((fixed or {}).items())
+        self._gradient, self._autocast, self._keep_output = gradient, autocast, keep_output
+        free = [spec for spec in self.op.attributes if spec.name not in self._fixed]
+        self._defaults = {spec.name: spec.default for spec in free}
+        self._ports, self._last = len(self.op.inputs), self.op.inputs[-1].presence
+
+        parameters = [f"{_INPUT_TYPES[port.presence]} {port.name}" for port in self.op.inputs]
+        parameters += [f"{_ATTRIBUTE_TYPES[spec.kind]} {spec.name}" for spec in free]
+        returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
+        _LIBRARY.define(f"{self.name}({', '.join(parameters)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload = getattr(getattr(torch.ops, native.DOMAIN), self.name).default
+        _LIBRARY.impl(self.name, self._compute, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
+        torch.library.register_autograd(self.overload, self._backward, setup_context=self._save, lib=_LIBRARY)
+        if self.op.deployed:
+            _symbolic.register(self.name, self.op, self._split, standard_node)
+
+    def __call__(self, *inputs: Tensor | None, **attributes: Any) -> Any:
+        tensors = [x for x in inputs if x is not None]
+        if self._autocast and torch._C._is_any_autocast_enabled():
+            tensors = self._cast(tensors)
+        if not torch.compiler.is_compiling() and _is_plain_eager(tensors):
+            return _unwrap(_eager.run(self.op.name, (*attributes.items(), *self._fixed_items), tensors))
+        head, rest = tensors[: self._ports - 1], tensors[self._ports - 1 :]
+        last = rest if self._last == "variadic" else rest[0] if rest else None
+        return self.overload(*head, last, *{**self._defaults, **attributes}.values())
+
+    def _cast(self, tensors: list[Tensor]) -> list[Tensor]:
+        device = tensors[0].device.type
+        if not torch.is_autocast_enabled(device) or tensors[0].dtype == torch.float64:
+            return tensors
+        dtype = torch.get_autocast_dtype(device)
+        return [
+            x.to(dtype) if self.op.input(at).role == "features" and x.is_floating_point() else x
+            for at, x in enumerate(tensors)
+        ]
+
+    def _flatten(self, arguments: Sequence[Any]) -> list[Any]:
+        *head, last = arguments[: self._ports]
+        return [*head, *last] if self._last == "variadic" else head if last is None else [*head, last]
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """From the schema's arguments to the node's inputs and attributes."""
+        values = (tuple(value) if isinstance(value, list) else value for value in arguments[self._ports :])
+        return self._flatten(arguments), dict(zip(self._defaults, values, strict=True), **self._fixed)
+
+    def _compute(self, *arguments: Any) -> Any:
+        inputs, attributes = self._split(arguments)
+        return _unwrap(_eager.run(self.op.name, tuple(attributes.items()), inputs))
+
+    def _fake(self, *arguments: Any) -> Any:
+        inputs, attributes = self._split(arguments)
+        _eager.check_devices(self.op.name, [x.device for x in inputs])
+        types = [_eager.tensor_type(x.dtype, x.shape) for x in inputs]
+        outputs = native.Node(self.op.name, attributes).infer(types, torch.sym_min, torch.sym_max)
+        return _unwrap([inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in outputs])
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        tensors, attributes = self._split(inputs)
+        ctx.attributes = {name: attributes[name] for name in self._defaults}
+        ctx.wanted = [x.requires_grad for x in tensors]
+        outputs = output if isinstance(output, tuple) else (output,)
+        ctx.save_for_backward(*tensors, *([] if self._keep_output is None else [outputs[self._keep_output]]))
+
+    def _backward(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
+        if self._gradient is None:
+            raise PluginError(f"{self.op.name}: second derivatives are not implemented")
+        grads = list(self._gradient(Saved(ctx.saved_tensors, ctx.wanted, ctx.attributes), grad))
+        grads += [None] * (self._ports - len(grads))
+        head, rest = grads[: self._ports - 1], grads[self._ports - 1 :]
+        return *head, rest if self._last == "variadic" else rest[0], *[None] * len(self._defaults)
+
+
+def _unwrap(outputs: list[Tensor]) -> Any:
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def _is_plain_eager(tensors: Sequence[Tensor]) -> bool:
+    """Whether nothing listens to the dispatcher, which costs more than a small kernel takes."""
+    recording = torch.is_grad_enabled()
+    for x in tensors:
+        if type(x) not in _PLAIN_TENSORS or x.is_meta or (recording and x.requires_grad):
+            return False
+    return not (
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+    )

@@ -1,0 +1,106 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_plugins.errors import PluginError
+from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis
+from trt_plugins.ops._convolution import spread
+from trt_plugins.ops._operator import Operator, Saved
+
+
+def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    (x,), attributes = saved.inputs, saved.attributes
+    if attributes["mode"] == "average":
+        ones = x.new_ones((1, 1, *x.shape[2:]), dtype=torch.promote_types(x.dtype, torch.float32))
+        shares = _POOL(ones, **attributes) / _POOL(ones, **{**attributes, "divisor": 1}).clamp(min=1)
+        return [spread((grad * shares).to(x.dtype), x.new_ones(attributes["kernel_shape"]), attributes, x)]
+    indices = saved.outputs[0] if saved.outputs else _POOL_WITH_INDICES(x.detach(), **attributes)[1]
+    # A window that lies wholly outside has index -1.
+    grad, indices = grad.masked_fill(indices < 0, 0), indices.clamp(min=0)
+    first = 0 if attributes["index_scope"] == "tensor" else 2
+    flat = x.new_zeros(x.shape).flatten(first).scatter_add(-1, indices.flatten(first), grad.flatten(first))
+    return [flat.view(x.shape)]
+
+
+_OP = "PoolND"
+_POOL = Operator(_OP, _gradient, fixed={"auto_pad": "NOTSET", "with_indices": 0})
+_POOL_WITH_INDICES = Operator(
+    _OP, _gradient, name="pool_nd_with_indices", fixed={"auto_pad": "NOTSET", "with_indices": 1}, outputs=2, keep_output=1
+)
+
+
+def is_unbatched(x: Tensor, kernel_size: Ints) -> bool:
+    return isinstance(kernel_size, Sequence) and len(kernel_size) == x.dim() - 1
+
+
+def _pool(operator: Operator, x: Tensor, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints,
+          centered: bool | Sequence[bool], **attributes: Any) -> Any:
+    if is_unbatched(x, kernel_size):
+        result = _pool(operator, x[None], kernel_size, stride, padding, dilation, centered, **attributes)
+        return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
+    axes = max(x.dim() - 2, 1)
+    return operator(
+        x,
+        kernel_shape=per_axis(_OP, "kernel_size", kernel_size, axes),
+        strides=per_axis(_OP, "stride", kernel_size if stride in (None, (), []) else stride, axes),
+        dilations=per_axis(_OP, "dilation", dilation, axes),
+        pads=begin_and_end(_OP, padding, axes),
+        centered=per_axis(_OP, "centered", centered, axes),
+        **attributes,
+    )
+
+
+def max_pool(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    *,
+    centered: bool | Sequence[bool] = False,
+    keep_outside_window: bool = False,
+    index_scope: str = "plane",
+) -> Any:
+    """`torch.nn.functional.max_pool2d` for 1 to 6 spatial axes.
+
+    `centered` and `keep_outside_window` are CNTK's `auto_padding` and its rule for `ceil_mode`.
+    Indices count within a "plane", as in PyTorch, or within the whole "tensor", as in ONNX.
+    """
+    return _pool(
+        _POOL_WITH_INDICES if return_indices else _POOL,
+        *(input, kernel_size, stride, padding, dilation, centered),
+        ceil_mode=int(ceil_mode),
+        keep_outside_window=int(keep_outside_window),
+        index_scope=index_scope,
+    )
+
+
+def avg_pool(
+    input: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+    *,
+    dilation: Ints = 1,
+    centered: bool | Sequence[bool] = False,
+    keep_outside_window: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.avg_pool2d` for 1 to 6 spatial axes. The keywords are `max_pool`'s."""
+    if divisor_override == 0:
+        raise PluginError(f"{_OP}: divisor_override is 0, expected a positive divisor or None")
+    return _pool(
+        _POOL,
+        *(input, kernel_size, stride, padding, dilation, centered),
+        mode="average",
+        ceil_mode=int(ceil_mode),
+        keep_outside_window=int(keep_outside_window),
+        count_include_pad=int(count_include_pad),
+        divisor=divisor_override or 0,
+    )

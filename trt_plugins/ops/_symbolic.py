@@ -1,0 +1,87 @@
+"""Teaches both of PyTorch's ONNX exporters to write an op as one node."""
+
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.onnx import symbolic_helper
+
+from trt_plugins import native
+
+Split = Callable[[Sequence[Any]], tuple[list[Any], dict[str, Any]]]
+# From a node's attributes to the standard operator and attributes that mean the same, if any do.
+StandardNode = Callable[[dict[str, Any]], tuple[str, dict[str, Any]] | None]
+
+_LEGACY_CODES = {"int": "i", "ints": "is", "float": "f", "string": "s"}
+_OLDEST_OPSET = 9
+
+
+def register(name: str, op: native.Op, split: Split, standard_node: StandardNode | None) -> None:
+    def node_for(attributes: dict[str, Any]) -> tuple[str, str, dict[str, Any]]:
+        if standard := standard_node and standard_node(attributes):
+            return "", *standard
+        written = {key: value for key, value in attributes.items() if value != ()}
+        return native.DOMAIN, op.name, written | native.NODE_IDENTITY
+
+    def legacy(g: Any, *arguments: Any) -> Any:
+        inputs, attributes = split(_legacy_arguments(op, arguments, split))
+        domain, op_type, written = node_for(attributes)
+        suffixed = {f"{key}_{_legacy_suffix(value)}": value for key, value in written.items()}
+        traced = list(g.original_node.outputs())
+        result = g.op(f"{domain or 'onnx'}::{op_type}", *inputs, outputs=len(traced), **suffixed)
+        if domain:
+            _set_types(native.Node(op.name, attributes), inputs, result if len(traced) > 1 else [result], traced)
+        return result
+
+    torch.onnx.register_custom_op_symbolic(f"{native.DOMAIN}::{name}", legacy, _OLDEST_OPSET)
+    if not importlib.util.find_spec("onnxscript"):
+        return
+    from onnxscript import evaluator, ir
+    from onnxscript.function_libs.torch_lib.registration import torch_op
+
+    def lower(*arguments: Any) -> Any:
+        inputs, attributes = split(arguments)
+        domain, op_type, written = node_for(attributes)
+        outputs = len(getattr(getattr(torch.ops, native.DOMAIN), name).default._schema.returns)
+        node = ir.node(op_type, inputs, written, domain=domain, num_outputs=outputs, version=1 if domain else None)
+        recorder: Any = evaluator.default()
+        recorder.nodes.append(node)
+        return node.outputs[0] if outputs == 1 else tuple(node.outputs)
+
+    torch_op(f"{native.DOMAIN}::{name}", trace_only=True)(lower)
+
+
+def _legacy_arguments(op: native.Op, arguments: Sequence[Any], split: Split) -> list[Any]:
+    """The legacy exporter passes every argument as a graph value, constants and lists included."""
+    *inputs, last = arguments[: len(op.inputs)]
+    if op.inputs[-1].presence == "variadic":
+        last = symbolic_helper._unpack_list(last)
+    elif symbolic_helper._is_none(last):
+        last = None
+    kinds = {spec.name: spec.kind for spec in op.attributes}
+    values = arguments[len(op.inputs) :]
+    names = split([*inputs, last, *values])[1]
+    codes = [_LEGACY_CODES[kinds[name]] for name in names]
+    return [*inputs, last, *map(symbolic_helper._parse_arg, values, codes)]
+
+
+def _legacy_suffix(value: Any) -> str:
+    return "s" if isinstance(value, str) else "f" if isinstance(value, float) else "i"
+
+
+def _set_types(node: native.Node, inputs: list[Any], outputs: Sequence[Any], traced: list[Any]) -> None:
+    """Gives each output its type and rank, and the sizes that no dynamic input size affects."""
+    shapes = [[None] * value.type().dim() for value in traced]
+    if all(isinstance(x.type(), torch.TensorType) and x.type().varyingSizes() is not None for x in inputs):
+        op = native.op_table()[node.op]
+        types = [
+            native.TensorType(
+                "int64" if op.input(at).role == "indices" else "float32",
+                tuple(x.type().varyingSizes()),
+            )
+            for at, x in enumerate(inputs)
+        ]
+        shapes = [list(shape) for _, shape in node.infer(types)]
+    for output, value, shape in zip(outputs, traced, shapes, strict=True):
+        output.setType(value.type().with_sizes(shape))

@@ -1,0 +1,1 @@
+"""Sessions, engines and checks of ONNX files. Nothing here imports PyTorch."""
