@@ -39,6 +39,8 @@ def flush_cache() -> None:
 def event_time(run: Callable[[], Any], repeats: int = 25) -> float:
     """The median in µs, with the L2 cache flushed before each run."""
     events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(repeats)]
+    # The host gets ahead while the GPU idles, so that no launch is late.
+    torch.cuda._sleep(10_000_000)
     for start, end in events:
         flush_cache()
         start.record()

@@ -22,3 +22,7 @@ def import_extra(module: str) -> Any:
             raise
         message = f"{module} is not installed; it comes with trt_plugins' {_EXTRAS[module]} extra"
         raise ModuleNotFoundError(message, name=module) from None
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

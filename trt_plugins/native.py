@@ -128,6 +128,10 @@ def op_table() -> dict[str, Op]:
     return table
 
 
+def has_cuda() -> bool:
+    return any(op.cuda_kernels for op in op_table().values())
+
+
 class TensorType(NamedTuple):
     """An element type's name and a shape. For inference, a size may be symbolic, or None."""
 

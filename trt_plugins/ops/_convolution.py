@@ -68,7 +68,7 @@ _DECONV = Operator(
 
 
 @torch.compiler.assume_constant_result
-def _allows_tf32() -> int:
+def allows_tf32() -> int:
     """PyTorch's setting for its own convolutions."""
     return int(torch.backends.cudnn.conv.fp32_precision == "tf32")
 
@@ -96,7 +96,7 @@ def conv_transpose(
         output_padding=per_axis(op, "output_padding", output_padding, axes),
         group=groups,
         activation=activation or "none",
-        allow_tf32=_allows_tf32(),
+        allow_tf32=allows_tf32(),
     )
     return y.squeeze(0) if unbatched else y
 
@@ -151,7 +151,7 @@ def conv(
         centered=tuple(floating),
         group=groups,
         activation=activation,
-        allow_tf32=_allows_tf32(),
+        allow_tf32=allows_tf32(),
     )
 
 

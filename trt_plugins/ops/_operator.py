@@ -4,8 +4,9 @@ The schema, the fake kernel and both exporters' symbolic functions all follow fr
 own module adds only its Python signature and its gradient.
 """
 
+import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,19 @@ _LIBRARY = torch.library.Library(native.DOMAIN, "DEF")
 _ATTRIBUTE_TYPES = {"int": "int", "ints": "int[]", "float": "float", "string": "str"}
 _INPUT_TYPES = {"required": "Tensor", "optional": "Tensor?", "variadic": "Tensor[]"}
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+_watchers: list[set[str]] = []
+
+
+@contextlib.contextmanager
+def watching(names: set[str]) -> Iterator[None]:
+    """Adds the name of each op that is called meanwhile."""
+    _watchers.append(names)
+    try:
+        yield
+    finally:
+        _watchers.pop()
 
 
 class Saved:
@@ -72,6 +86,8 @@ class Operator:
 
     def __call__(self, *inputs: Tensor | None, **attributes: Any) -> Any:
         tensors = [x for x in inputs if x is not None]
+        if _watchers:
+            _watchers[-1].add(self.op.name)
         if self._autocast and torch._C._is_any_autocast_enabled():
             tensors = self._cast(tensors)
         if not torch.compiler.is_compiling() and _is_plain_eager(tensors):

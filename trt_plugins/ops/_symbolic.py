@@ -40,7 +40,8 @@ def register(name: str, op: native.Op, split: Split, standard_node: StandardNode
     from onnxscript import evaluator, ir
     from onnxscript.function_libs.torch_lib.registration import torch_op
 
-    def lower(*arguments: Any) -> Any:
+    # onnxscript reads annotations as ONNX types.
+    def lower(*arguments):  # type: ignore[no-untyped-def]
         inputs, attributes = split(arguments)
         domain, op_type, written = node_for(attributes)
         outputs = len(getattr(getattr(torch.ops, native.DOMAIN), name).default._schema.returns)

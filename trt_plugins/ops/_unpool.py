@@ -46,7 +46,7 @@ def max_unpool(
         if like is not None or not axes <= len(output_size) <= axes + 2:
             raise PluginError(f"{_OP}: output_size has {len(output_size)} entries, expected {axes} or {axes + 2} and no `like`")
         # Both exporters keep a size dynamic only as the shape of a tensor.
-        like = input.new_empty((1, 1, *output_size[-axes:]))
+        like = input.new_zeros((1, 1, *output_size[-axes:]))
     return _UNPOOL(
         input,
         indices,

@@ -53,10 +53,6 @@ def ort_session(
             RuntimeWarning,
             stacklevel=2,
         )
-    elif not _has_cuda_kernels() and CUDA in on_gpu:
+    elif not native.has_cuda() and CUDA in on_gpu:
         warnings.warn("This trt_plugins was built without CUDA, so its nodes run on the CPU.", RuntimeWarning, stacklevel=2)
     return session
-
-
-def _has_cuda_kernels() -> bool:
-    return any(op.cuda_kernels for op in native.op_table().values())

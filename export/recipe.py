@@ -1,0 +1,39 @@
+"""What the recipes share: their description and their command line."""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+import trt_plugins
+
+FREE = torch.export.Dim.DYNAMIC
+
+
+@dataclass
+class Recipe:
+    """A model or bound method, example inputs for an image size, and options for `export`."""
+
+    model: Callable[..., Any]
+    inputs: Callable[[int, int], tuple[Any, ...]]
+    size: tuple[int, int]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def export(self, path: Any, size: tuple[int, int] | None = None, **settings: Any) -> Any:
+        return trt_plugins.export(self.model, self.inputs(*(size or self.size)), path, **self.options, **settings)
+
+
+def main(build: Callable[..., Recipe], variants: tuple[str, ...] = ()) -> None:
+    parser = argparse.ArgumentParser(description=build.__doc__)
+    if variants:
+        parser.add_argument("variant", choices=variants)
+    parser.add_argument("target")
+    parser.add_argument("--checkpoint", help="trained weights; without them the weights are random")
+    parser.add_argument("--size", type=int, nargs=2, metavar=("HEIGHT", "WIDTH"))
+    parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
+    parser.add_argument("--portable", action="store_true")
+    given = parser.parse_args()
+    recipe = build(*([given.variant] if variants else []), checkpoint=given.checkpoint)
+    print(recipe.export(given.target, given.size, dtype=getattr(torch, given.dtype), portable=given.portable))

@@ -1,0 +1,58 @@
+import collections
+from dataclasses import dataclass, field
+
+import onnx
+
+from trt_plugins.onnx import graphs
+
+
+@dataclass
+class Report:
+    """What `export` or `convert` wrote. Printing it gives a summary."""
+
+    path: str
+    #: How many nodes of each of our ops the file has.
+    plugin_nodes: dict[str, int] = field(default_factory=dict)
+    #: What was replaced, and how it was checked.
+    replaced: list[str] = field(default_factory=list)
+    #: What might have been replaced and was not, with the reason.
+    kept: list[str] = field(default_factory=list)
+    #: Remaining nodes that TensorRT is known to reject, with the reason.
+    rejected_by_tensorrt: list[str] = field(default_factory=list)
+    #: The largest absolute difference between the file's outputs and the model's.
+    max_difference: float | None = None
+    #: Why `max_difference` is None, after an export.
+    unchecked: str | None = None
+
+    def describe(self, model: onnx.ModelProto) -> None:
+        nodes, facts = graphs.all_nodes(model), graphs.Facts(model)
+        self.plugin_nodes = dict(collections.Counter(node.op_type for node in nodes if graphs.is_ours(node)))
+        reasons = [(node, _tensorrt_objection(node, facts)) for node in nodes]
+        self.rejected_by_tensorrt = [f"{graphs.label(node)}: {reason}" for node, reason in reasons if reason]
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} {op}" for op, count in self.plugin_nodes.items())
+        lines = [f"Wrote {self.path}", f"Plugin nodes: {counts or 'none'}"]
+        for title, entries in (("Replaced", self.replaced), ("Kept", self.kept), ("TensorRT rejects", self.rejected_by_tensorrt)):
+            lines += [f"{title}: {entry}" for entry in entries]
+        if self.max_difference is not None:
+            lines.append(f"Largest difference from the model: {self.max_difference:.3g}")
+        if self.unchecked:
+            lines.append(f"Not checked against the model: {self.unchecked}")
+        return "\n".join(lines)
+
+
+def _tensorrt_objection(node: onnx.NodeProto, facts: graphs.Facts) -> str | None:
+    """As of TensorRT 10.15's list of operators."""
+    if node.domain == "mmcv":
+        return "it is one of mmcv's own nodes"
+    if graphs.is_standard(node, "MaxRoiPool", "MaxUnpool", "Col2Im"):
+        return "it has no such operator"
+    if graphs.is_standard(node, "GridSample") and len(facts.shapes.get(node.input[0], ())) > 4:
+        return "it samples only 4-D tensors"
+    if graphs.is_standard(node, "MaxPool", "AveragePool"):
+        if len(node.output) > 1 and facts.is_used(node.output[1]):
+            return "it gives no pooling indices"
+        if set(graphs.attributes_of(node).get("dilations", [1])) != {1}:
+            return "it has no dilated pooling"
+    return None

@@ -1,0 +1,118 @@
+"""TensorRT engines, built and run through Polygraphy."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trt_plugins import files, native
+from trt_plugins.errors import PluginError, import_extra
+from trt_plugins.runtime import profiles
+from trt_plugins.runtime.progress import progress_monitor
+
+
+def register_plugins(trt: Any) -> None:
+    """Puts our creators in TensorRT's global registry. A second load of the file would fail."""
+    registry = trt.get_plugin_registry()
+    probe = next(iter(native.op_table())), native.PLUGIN_VERSION, native.DOMAIN
+    if registry.get_creator(*probe) is None and not registry.load_library(native.library_path()):
+        raise PluginError(f"TensorRT {trt.__version__} could not load {native.library_path()}; it needs 10.1 or newer")
+
+
+@contextlib.contextmanager
+def _through_polygraphy(action: str) -> Iterator[Any]:
+    from polygraphy.backend import trt as backend
+    from polygraphy.exception import PolygraphyException
+    from polygraphy.logger import G_LOGGER
+
+    try:
+        with G_LOGGER.verbosity(G_LOGGER.WARNING):
+            yield backend
+    except PolygraphyException as error:
+        raise PluginError(f"TensorRT could not {action}: {error}") from None
+
+
+def build_engine(
+    onnx_path: files.PathLike,
+    engine_path: files.PathLike,
+    *,
+    shapes: profiles.Ranges | None = None,
+    timing_cache: files.PathLike | None = None,
+    embed_library: bool = False,
+    tf32: bool = True,
+    progress: bool | None = None,
+) -> None:
+    """Builds a strongly typed engine, so its precision is the file's.
+
+    `shapes` maps each dynamic input to its (min, opt, max). `timing_cache` is read if it exists, and
+    written. With `embed_library` the engine carries our library. `tf32` is for TensorRT's own layers.
+    `progress` shows a bar, by default on a terminal.
+    """
+    profiles.check_ranges(files.load_model(onnx_path, weights=False), shapes or {})
+    trt = import_extra("tensorrt")
+    register_plugins(trt)
+    cache = None if timing_cache is None else str(timing_cache)
+    with files.replacing(engine_path) as draft, _through_polygraphy(f"build {onnx_path}") as backend:
+        builder, network, parser = backend.network_from_onnx_path(str(onnx_path), strongly_typed=True)
+        profile = backend.Profile()
+        for name, bounds in (shapes or {}).items():
+            profile.add(name, *map(tuple, bounds))
+        # The configuration does not keep its monitor alive.
+        monitor = progress_monitor(trt) if (sys.stderr.isatty() if progress is None else progress) else None
+        readable_cache = cache if cache and Path(cache).exists() else None
+        config = backend.create_config(
+            builder, network, profiles=[profile], tf32=tf32, load_timing_cache=readable_cache, progress_monitor=monitor
+        )
+        if embed_library:
+            config.plugins_to_serialize = [native.library_path()]
+        draft.write_bytes(backend.engine_bytes_from_network((builder, network, parser), config, save_timing_cache=cache))
+
+
+class Engine:
+    """Call it with each input by name, as keywords or one mapping. It gives each output by name.
+
+    NumPy arrays give arrays, and CUDA tensors give CUDA tensors. Shapes may change from call to call
+    within the engine's ranges. One engine serves one thread at a time.
+    """
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self.input_names = list(runner.get_input_metadata(use_numpy_dtypes=False))
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        feed = {**(inputs or {}), **named}
+        if set(feed) != set(self.input_names):
+            raise PluginError(f"got the inputs {sorted(feed)}, expected {self.input_names}")
+        tensors = [x for x in feed.values() if getattr(x, "is_cuda", False)]
+        feed = {name: x.detach().contiguous() if hasattr(x, "detach") else np.asarray(x, order="C") for name, x in feed.items()}
+        # The runner has a stream of its own, and reuses its output buffers.
+        wait = sys.modules["torch"].cuda.current_stream().synchronize if tensors else lambda: None
+        wait()
+        with _through_polygraphy("run the engine"):
+            outputs = self._runner.infer(feed, copy_outputs_to_host=not tensors)
+        copies = {name: y.clone() if hasattr(y, "clone") else y.copy() for name, y in outputs.items()}
+        wait()
+        return copies
+
+    def close(self) -> None:
+        if self._runner.is_active:
+            self._runner.deactivate()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def load_engine(engine_path: files.PathLike) -> Engine:
+    """An engine may hold code, our embedded library for one, so load only files that you trust."""
+    try:
+        serialized = Path(engine_path).read_bytes()
+    except OSError as error:
+        raise PluginError(f"cannot read {engine_path}: {error.strerror}") from None
+    register_plugins(import_extra("tensorrt"))
+    with _through_polygraphy(f"load {engine_path}") as backend:
+        runner = backend.TrtRunner(backend.engine_from_bytes(serialized))
+        runner.activate()
+        return Engine(runner)
