@@ -8,6 +8,8 @@ LEAN_VERSIONS := 10.16.1.11 11.4.0.106
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Importing PyTorch without cached bytecode takes several times as long.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := .venv/bin/python -m pip install --quiet --no-compile
 PYTEST := .venv/bin/python -m pytest -q -n $(JOBS) --dist worksteal
 CMAKE := .venv/bin/cmake
@@ -39,7 +41,7 @@ test-sanitized: .venv/installed
 
 # Install routes, version matrices and third-party models.
 test-full: library $(LEAN) build/third-party/installed
-	PYTHONPATH=build/third-party $(PYTEST) --full -m full
+	PYTHONPATH=build/third-party $(PYTEST) --dist loadgroup --full -m full
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -63,7 +65,7 @@ clean:
 	$(PYTHON) -m venv .venv
 	$(PIP) --upgrade 'pip>=25.1'
 	$(PIP) --group dev --editable '.[$(EXTRAS)]' --config-settings=wheel.cmake=false
-	command -v nvcc >/dev/null || test -x /usr/local/cuda/bin/nvcc || test "$(TRT_PLUGINS_CUDA)" = OFF || \
+	command -v nvcc >/dev/null || test -n "$$CUDACXX" || test "$(TRT_PLUGINS_CUDA)" = OFF || \
 		$(PIP) 'cuda-toolkit[nvcc,cudart,cccl]==13.0.3'
 	touch $@
 

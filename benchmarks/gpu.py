@@ -30,7 +30,9 @@ def floor_time(row: Row, dtype: str, work: Workload, outputs: Any, rate: float) 
 
 def compiled(work: Workload) -> dict[str, Function]:
     torch.compiler.reset()
-    return {"torch.compile": torch.compile(work.compilable, dynamic=False)} if work.compilable else {}
+    return (
+        {"torch.compile": torch.compile(work.compilable, dynamic=False)} if work.compilable else {}
+    )
 
 
 def time_peer(function: Function, inputs: list[Tensor], expected: Any) -> float | str:
@@ -74,6 +76,9 @@ def measure(rows: list[Row], peers: bool) -> Iterator[dict[str, Any]]:
             if peers:
                 with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
                     functions = work.stock | compiled(work) | work.others
-                    result["peers"] = {name: time_peer(peer, work.inputs, expected) for name, peer in functions.items()}
+                    result["peers"] = {
+                        name: time_peer(peer, work.inputs, expected)
+                        for name, peer in functions.items()
+                    }
             yield result
             torch.cuda.empty_cache()

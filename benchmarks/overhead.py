@@ -14,7 +14,12 @@ _ROWS = [
     Row("carafe", "carafe", [1, 8, 8, 8], {"kernel_size": 5, "group_size": 1, "scale_factor": 2}),
     Row("correlation", "correlation", [1, 8, 8, 8], {"patch_size": (9, 9)}),
     Row("roi_pool", "roi_pool", [1, 8, 8, 8], {"boxes": 4, "bins": 7}),
-    Row("deconv", "deconv", [1, 16, 32, 32], {"outputs": 16, "kernel": 4, "stride": 2, "padding": 1, "groups": 1}),
+    Row(
+        "deconv",
+        "deconv",
+        [1, 16, 32, 32],
+        {"outputs": 16, "kernel": 4, "stride": 2, "padding": 1, "groups": 1},
+    ),
     Row("corner_pool", "corner_pool", [1, 8, 8, 8], {"mode": "top"}),
 ]
 

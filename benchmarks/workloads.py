@@ -37,12 +37,15 @@ class Workload:
 def carafe(random: Random, shape: list[int], fused: bool = False, **options: int) -> Workload:
     kernel, groups, scale = options["kernel_size"], options["group_size"], options["scale_factor"]
     logits = random(shape[0], groups * (kernel * scale) ** 2, *shape[2:])
-    ours, by_windows = (ops.carafe_logits, stock.carafe_logits) if fused else (ops.carafe, stock.carafe)
+    ours, by_windows = (
+        (ops.carafe_logits, stock.carafe_logits) if fused else (ops.carafe, stock.carafe)
+    )
     by_taps = functools.partial(stock.carafe_by_taps, **options)
     return Workload(
         [random(*shape), logits if fused else stock.carafe_masks(logits, kernel, scale)],
         functools.partial(ours, **options),
-        {"PyTorch, windows": functools.partial(by_windows, **options)} | ({} if fused else {"PyTorch, taps": by_taps}),
+        {"PyTorch, windows": functools.partial(by_windows, **options)}
+        | ({} if fused else {"PyTorch, taps": by_taps}),
         math.prod(shape) * (kernel * scale) ** 2,
         None if fused else by_taps,
     )
@@ -53,7 +56,9 @@ def correlation(random: Random, shape: list[int], **options: Any) -> Workload:
         from localcorr import get_localcorr_sampler
 
         sampler = get_localcorr_sampler(
-            patch_size=options["patch_size"][0], dilation_patch=options.get("dilation_patch", [1])[0], corr_mode="localcorr_triton"
+            patch_size=options["patch_size"][0],
+            dilation_patch=options.get("dilation_patch", [1])[0],
+            corr_mode="localcorr_triton",
         )
         return sampler(a, b).flatten(1, 2) / a.shape[1]
 
@@ -61,14 +66,19 @@ def correlation(random: Random, shape: list[int], **options: Any) -> Workload:
     return Workload(
         [random(*shape), random(*shape)],
         functools.partial(ops.correlation, **options),
-        {"PyTorch, slices": functools.partial(stock.correlation, **options), "PyTorch, view": by_view},
+        {
+            "PyTorch, slices": functools.partial(stock.correlation, **options),
+            "PyTorch, view": by_view,
+        },
         math.prod(shape) * math.prod(options["patch_size"]),
         by_view,
         {} if "groups" in options else {"localcorr": localcorr},
     )
 
 
-def raft(random: Random, shape: list[int], num_levels: int, radius: int, lookups: int, flow: int) -> Workload:
+def raft(
+    random: Random, shape: list[int], num_levels: int, radius: int, lookups: int, flow: int
+) -> Workload:
     """A `flow` of 0 stands for coordinates drawn at random over the whole map."""
     fmap1, (batch, _, height, width) = random(*shape), shape
     sizes = torch.tensor([width, height]).view(2, 1, 1)
@@ -78,7 +88,9 @@ def raft(random: Random, shape: list[int], num_levels: int, radius: int, lookups
     coords = (smooth if flow else torch.rand_like(smooth) * sizes).to(fmap1.device).chunk(lookups)
 
     def through(block: Function) -> Function:
-        return lambda a, b, *updates: list(map(block(a, b, num_levels=num_levels, radius=radius), updates))
+        return lambda a, b, *updates: list(
+            map(block(a, b, num_levels=num_levels, radius=radius), updates)
+        )
 
     def localcorr(*arguments: Any, **settings: int) -> Any:
         from localcorr import get_localcorr_block
@@ -103,12 +115,29 @@ def roi_pool(random: Random, shape: list[int], boxes: int, bins: int) -> Workloa
     return Workload(
         [x, rois.to(x.device)],
         lambda x, rois: ops.roi_pool(x, rois, bins, 1 / 16),
-        {"torchvision": lambda x, rois: torchvision.ops.roi_pool(x, rois.to(x.dtype), bins, 1 / 16)},
+        {
+            "torchvision": lambda x, rois: torchvision.ops.roi_pool(
+                x, rois.to(x.dtype), bins, 1 / 16
+            )
+        },
     )
 
 
-def deconv(random: Random, shape: list[int], outputs: int, kernel: int, stride: int, padding: int, groups: int) -> Workload:
-    weight = random(shape[1], outputs // groups, kernel, kernel) * stride / kernel / math.sqrt(shape[1] // groups)
+def deconv(
+    random: Random,
+    shape: list[int],
+    outputs: int,
+    kernel: int,
+    stride: int,
+    padding: int,
+    groups: int,
+) -> Workload:
+    weight = (
+        random(shape[1], outputs // groups, kernel, kernel)
+        * stride
+        / kernel
+        / math.sqrt(shape[1] // groups)
+    )
     options = {"stride": stride, "padding": padding, "groups": groups}
 
     def cudnn(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -120,7 +149,9 @@ def deconv(random: Random, shape: list[int], outputs: int, kernel: int, stride: 
 
     return Workload(
         [random(*shape), weight, random(outputs)],
-        lambda x, weight, bias: ops.conv_transpose(x, weight, bias, stride, padding, 0, groups, 1, "relu"),
+        lambda x, weight, bias: ops.conv_transpose(
+            x, weight, bias, stride, padding, 0, groups, 1, "relu"
+        ),
         {"cuDNN": cudnn, "cuDNN channels-last": channels_last},
         math.prod(shape) * weight[0].numel(),
     )
@@ -138,7 +169,12 @@ def conv4d(random: Random, shape: list[int], outputs: int, kernel: int) -> Workl
 
 def corner_pool(random: Random, shape: list[int], mode: str) -> Workload:
     by_cummax = functools.partial(stock.corner_pool, mode=mode)
-    return Workload([random(*shape)], functools.partial(ops.corner_pool, mode=mode), {"PyTorch": by_cummax}, compilable=by_cummax)
+    return Workload(
+        [random(*shape)],
+        functools.partial(ops.corner_pool, mode=mode),
+        {"PyTorch": by_cummax},
+        compilable=by_cummax,
+    )
 
 
 def pool_unpool(random: Random, shape: list[int]) -> Workload:
@@ -146,7 +182,9 @@ def pool_unpool(random: Random, shape: list[int]) -> Workload:
         return ops.max_unpool(*ops.max_pool(x, 2, return_indices=True), 2, like=x)
 
     def pytorch(x: Tensor) -> Tensor:
-        return functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape)
+        return functional.max_unpool2d(
+            *functional.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape
+        )
 
     x = random(*shape)
     between = 2 * (x.numel() // 4) * (x.element_size() + 8)
@@ -191,8 +229,16 @@ def rows(table: str, only: list[str] | None = None) -> list[Row]:
     result = []
     for name, keys in tables[table].items():
         if like := tables["gpu"].get(keys.pop("like", None)):
-            doubled = {dtype: 2 * like["target"][dtype.removeprefix("b")] for dtype in keys.get("types", like["target"])}
-            keys = like | {"target": doubled} | keys | {"options": like.get("options", {}) | keys.get("options", {})}
+            doubled = {
+                dtype: 2 * like["target"][dtype.removeprefix("b")]
+                for dtype in keys.get("types", like["target"])
+            }
+            keys = (
+                like
+                | {"target": doubled}
+                | keys
+                | {"options": like.get("options", {}) | keys.get("options", {})}
+            )
         if not only or any(part in name for part in only):
             result.append(Row(name, **keys))
     return result

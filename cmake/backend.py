@@ -11,7 +11,11 @@ NVCC = "cuda-toolkit[nvcc,cudart,cccl]==13.0.3"
 
 
 def _compiler() -> list[str]:
-    found = os.environ.get("CUDACXX") or shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    found = (
+        os.environ.get("CUDACXX")
+        or shutil.which("nvcc")
+        
+    )
     return [] if found or os.environ.get("TRT_PLUGINS_CUDA") == "OFF" else [NVCC]
 
 

@@ -1,14 +1,14 @@
 # Enables CUDA with the machine's nvcc, or else with the one from PyPI's cuda-toolkit.
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(nvcc nvcc PATHS /usr/local/cuda/bin NO_CACHE)
+  find_program(nvcc nvcc NO_CACHE NO_CMAKE_SYSTEM_PATH)
   if(NOT nvcc)
     find_package(Python COMPONENTS Interpreter REQUIRED)
     execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
       OUTPUT_VARIABLE python_path)
-    find_program(nvcc nvcc PATHS ${python_path} PATH_SUFFIXES nvidia/cu13/bin NO_CACHE)
+    find_program(nvcc nvcc PATHS ${python_path} PATH_SUFFIXES nvidia/cu13/bin NO_CACHE NO_DEFAULT_PATH)
     if(NOT nvcc)
-      message(FATAL_ERROR "No nvcc was found. Install the CUDA toolkit, or "
+      message(FATAL_ERROR "No nvcc was found. Put it on the PATH or in CUDACXX, or "
         "`pip install 'cuda-toolkit[nvcc,cudart,cccl]==13.0.3'`, or ask for a CPU-only library "
         "with TRT_PLUGINS_CUDA=OFF.")
     endif()

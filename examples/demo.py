@@ -20,7 +20,15 @@ from models.stereo import StereoNet
 from trt_plugins.runtime import runtimes
 
 # Things in the motorcycle picture, as shares of its width and height.
-BOXES = np.array([[0.15, 0.42, 0.39, 0.8], [0.68, 0.5, 0.92, 0.9], [0.45, 0.3, 0.63, 0.55], [0.04, 0.04, 0.3, 0.2], [0.72, 0.03, 0.95, 0.2]])
+BOXES = np.array(
+    [
+        [0.15, 0.42, 0.39, 0.8],
+        [0.68, 0.5, 0.92, 0.9],
+        [0.45, 0.3, 0.63, 0.55],
+        [0.04, 0.04, 0.3, 0.2],
+        [0.72, 0.03, 0.95, 0.2],
+    ]
+)
 BAD_PIXELS = 2
 
 
@@ -32,13 +40,17 @@ def load_pair(paths: list[Path]) -> tuple[np.ndarray, np.ndarray, np.ndarray | N
     except OSError as error:
         sys.exit(f"cannot read the images: {error}")
     if left.shape != right.shape or min(left.shape[:2]) < 16:
-        sys.exit(f"the images are {left.shape[:2]} and {right.shape[:2]}, expected one size of at least 16 x 16")
+        sys.exit(
+            f"the images are {left.shape[:2]} and {right.shape[:2]}, expected one size of at least 16 x 16"
+        )
     return left, right, None
 
 
 def as_input(image: np.ndarray) -> torch.Tensor:
     x = torch.tensor(image).permute(2, 0, 1)[None] / 255
-    return functional.pad(x, [0, -x.shape[3] % 4, 0, -x.shape[2] % 4], mode="replicate").contiguous()
+    return functional.pad(
+        x, [0, -x.shape[3] % 4, 0, -x.shape[2] % 4], mode="replicate"
+    ).contiguous()
 
 
 def bad_share(disparity: np.ndarray, truth: np.ndarray) -> float:
@@ -55,22 +67,43 @@ def plugin_providers(path: Path, feed: runtimes.Arrays) -> list[str]:
     profile = Path(session.end_profiling())
     events = [event.get("args", {}) for event in json.loads(profile.read_text())]
     profile.unlink()
-    return [event["provider"] for event in events if event.get("op_name") in trt_plugins.native.op_table()]
+    return [
+        event["provider"]
+        for event in events
+        if event.get("op_name") in trt_plugins.native.op_table()
+    ]
 
 
-def draw(path: Path, image: np.ndarray, disparity: np.ndarray, truth: np.ndarray | None, boxes: np.ndarray, nearest: np.ndarray) -> None:
-    figure, axes = plt.subplots(1, 4, figsize=(14, 3.5 * image.shape[0] / image.shape[1] + 0.4), layout="constrained")
+def draw(
+    path: Path,
+    image: np.ndarray,
+    disparity: np.ndarray,
+    truth: np.ndarray | None,
+    boxes: np.ndarray,
+    nearest: np.ndarray,
+) -> None:
+    figure, axes = plt.subplots(
+        1, 4, figsize=(14, 3.5 * image.shape[0] / image.shape[1] + 0.4), layout="constrained"
+    )
     axes[0].imshow(image)
     axes[1].imshow(disparity, cmap="turbo", vmin=0)
     error_title = "Error: no ground truth"
     if truth is not None:
-        axes[2].imshow(np.where(np.isfinite(truth), np.abs(disparity - truth), 0), cmap="magma", vmax=4 * BAD_PIXELS)
+        axes[2].imshow(
+            np.where(np.isfinite(truth), np.abs(disparity - truth), 0),
+            cmap="magma",
+            vmax=4 * BAD_PIXELS,
+        )
         error_title = f"Error: {bad_share(disparity, truth):.1%} off by more than {BAD_PIXELS}"
     axes[3].imshow(image)
     for (x1, y1, x2, y2), value in zip(boxes, nearest, strict=True):
-        axes[3].add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="yellow", linewidth=2))
+        axes[3].add_patch(
+            Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="yellow", linewidth=2)
+        )
         axes[3].text(x1, y1, f"{value:.0f}", va="top", bbox={"color": "yellow", "pad": 1})
-    for axis, title in zip(axes, ("Left image", "Disparity", error_title, "Nearest disparity per box"), strict=True):
+    for axis, title in zip(
+        axes, ("Left image", "Disparity", error_title, "Nearest disparity per box"), strict=True
+    ):
         axis.set_title(title)
         axis.set_axis_off()
     figure.savefig(path, dpi=100)
@@ -78,7 +111,12 @@ def draw(path: Path, image: np.ndarray, disparity: np.ndarray, truth: np.ndarray
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("images", nargs="*", type=Path, help="a rectified left and right image; by default Middlebury's motorcycle")
+    parser.add_argument(
+        "images",
+        nargs="*",
+        type=Path,
+        help="a rectified left and right image; by default Middlebury's motorcycle",
+    )
     parser.add_argument("--disparities", type=int, default=64)
     parser.add_argument("--output", type=Path, default=Path("demo_output"))
     arguments = parser.parse_args()
@@ -87,17 +125,36 @@ def main() -> int:
     left, right, truth = load_pair(arguments.images)
     height, width = left.shape[:2]
     boxes = BOXES * [width, height, width, height]
-    inputs = {"left": as_input(left), "right": as_input(right), "boxes": functional.pad(torch.tensor(boxes).float(), [1, 0])}
+    inputs = {
+        "left": as_input(left),
+        "right": as_input(right),
+        "boxes": functional.pad(torch.tensor(boxes).float(), [1, 0]),
+    }
 
     arguments.output.mkdir(parents=True, exist_ok=True)
     model, path = StereoNet(arguments.disparities).eval(), arguments.output / "stereo.onnx"
-    print(trt_plugins.export(model, tuple(inputs.values()), path, input_names=list(inputs), output_names=["disparity", "nearest"]), end="\n\n")
+    print(
+        trt_plugins.export(
+            model,
+            tuple(inputs.values()),
+            path,
+            input_names=list(inputs),
+            output_names=["disparity", "nearest"],
+        ),
+        end="\n\n",
+    )
     start = time.perf_counter()
     expected, nearest = (y.numpy() for y in model(*inputs.values()))
 
     def report(name: str, milliseconds: float, disparity: np.ndarray) -> None:
-        error = "no ground truth" if truth is None else f"{bad_share(disparity[0, 0, :height, :width], truth):.1%} off by more than {BAD_PIXELS}"
-        print(f"{name:22}{milliseconds:8.1f} ms   {(disparity != expected).mean():.3%} of pixels differ from PyTorch   {error}")
+        error = (
+            "no ground truth"
+            if truth is None
+            else f"{bad_share(disparity[0, 0, :height, :width], truth):.1%} off by more than {BAD_PIXELS}"
+        )
+        print(
+            f"{name:22}{milliseconds:8.1f} ms   {(disparity != expected).mean():.3%} of pixels differ from PyTorch   {error}"
+        )
 
     report("PyTorch CPU", 1000 * (time.perf_counter() - start), expected)
     feed = {name: x.numpy() for name, x in inputs.items()}
@@ -109,8 +166,17 @@ def main() -> int:
         report(runtime, loaded.milliseconds(), loaded.run()["disparity"])
         if runtime == runtimes.ORT_CUDA:
             placed = plugin_providers(path, feed)
-            print(f"{'':22} {placed.count('CUDAExecutionProvider')} of {len(placed)} plugin nodes ran on the GPU")
-    draw(arguments.output / "stereo.png", left, expected[0, 0, :height, :width], truth, boxes, nearest)
+            print(
+                f"{'':22} {placed.count('CUDAExecutionProvider')} of {len(placed)} plugin nodes ran on the GPU"
+            )
+    draw(
+        arguments.output / "stereo.png",
+        left,
+        expected[0, 0, :height, :width],
+        truth,
+        boxes,
+        nearest,
+    )
     print(f"\nSaved {arguments.output / 'stereo.png'}")
     return 0
 

@@ -20,7 +20,11 @@ class TinyFlow(nn.Module):
 
     def __init__(self, width: int = 24) -> None:
         super().__init__()
-        self.features = nn.Sequential(conv(1, width // 2, 2), conv(width // 2, width, 2), nn.Conv2d(width, width, 3, padding=1))
+        self.features = nn.Sequential(
+            conv(1, width // 2, 2),
+            conv(width // 2, width, 2),
+            nn.Conv2d(width, width, 3, padding=1),
+        )
         self.decoder = nn.Sequential(conv(25, 2 * width), conv(2 * width, width))
         self.deconv = trt_plugins.nn.ConvTranspose(width, 8, 4, 2, 1, activation="relu")
         self.carafe = trt_plugins.nn.CARAFEPack(8, 2, up_kernel=3, compressed_channels=8)
@@ -28,13 +32,19 @@ class TinyFlow(nn.Module):
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         a, b = (functional.normalize(self.features(image)) for image in (first, second))
-        return REACH * self.flow(self.carafe(self.deconv(self.decoder(ops.correlation(a, b, 5, reduction="sum")))))
+        return REACH * self.flow(
+            self.carafe(self.deconv(self.decoder(ops.correlation(a, b, 5, reduction="sum"))))
+        )
 
 
 def batch(count: int) -> tuple[Tensor, Tensor, Tensor]:
     """Random textures, and copies of them moved by a smooth flow."""
-    second = functional.interpolate(torch.randn(count, 1, SIZE // 4, SIZE // 4), SIZE, mode="bicubic")
-    flow = functional.interpolate(REACH * (2 * torch.rand(count, 2, 2, 2) - 1), SIZE, mode="bilinear")
+    second = functional.interpolate(
+        torch.randn(count, 1, SIZE // 4, SIZE // 4), SIZE, mode="bicubic"
+    )
+    flow = functional.interpolate(
+        REACH * (2 * torch.rand(count, 2, 2, 2) - 1), SIZE, mode="bilinear"
+    )
     return warp(second, flow), second, flow
 
 
@@ -60,7 +70,9 @@ def train(steps: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "flow.onnx")
         print(trt_plugins.export(model, (first, second), path))
-        (deployed,) = trt_plugins.ort_session(path).run(None, {"first": first.numpy(), "second": second.numpy()})
+        (deployed,) = trt_plugins.ort_session(path).run(
+            None, {"first": first.numpy(), "second": second.numpy()}
+        )
     return errors | {"ONNX Runtime": endpoint_error(torch.from_numpy(deployed), flow).item()}
 
 

@@ -10,7 +10,9 @@ def build(variant: str, checkpoint: str | None = None) -> recipe.Recipe:
     import ptlflow
 
     model = ptlflow.get_model(variant, ckpt_path=checkpoint)
-    return recipe.Recipe(model, lambda *size: ({"images": torch.rand(1, 2, 3, *size)},), (448, 1024))
+    return recipe.Recipe(
+        model, lambda *size: ({"images": torch.rand(1, 2, 3, *size)},), (448, 1024)
+    )
 
 
 if __name__ == "__main__":

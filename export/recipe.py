@@ -22,7 +22,9 @@ class Recipe:
     options: dict[str, Any] = field(default_factory=dict)
 
     def export(self, path: Any, size: tuple[int, int] | None = None, **settings: Any) -> Any:
-        return trt_plugins.export(self.model, self.inputs(*(size or self.size)), path, **self.options, **settings)
+        return trt_plugins.export(
+            self.model, self.inputs(*(size or self.size)), path, **self.options, **settings
+        )
 
 
 def main(build: Callable[..., Recipe], variants: tuple[str, ...] = ()) -> None:
@@ -36,4 +38,8 @@ def main(build: Callable[..., Recipe], variants: tuple[str, ...] = ()) -> None:
     parser.add_argument("--portable", action="store_true")
     given = parser.parse_args()
     recipe = build(*([given.variant] if variants else []), checkpoint=given.checkpoint)
-    print(recipe.export(given.target, given.size, dtype=getattr(torch, given.dtype), portable=given.portable))
+    print(
+        recipe.export(
+            given.target, given.size, dtype=getattr(torch, given.dtype), portable=given.portable
+        )
+    )

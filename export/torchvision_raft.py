@@ -19,9 +19,15 @@ def build(checkpoint: str | None = None, updates: int = 12) -> recipe.Recipe:
     raft = raft_large()
     if checkpoint:
         raft.load_state_dict(torch.load(checkpoint, map_location="cpu"))
-    sides = {axis: 8 * torch.export.Dim(name, min=16, max=512) for axis, name in ((2, "height"), (3, "width"))}
+    sides = {
+        axis: 8 * torch.export.Dim(name, min=16, max=512)
+        for axis, name in ((2, "height"), (3, "width"))
+    }
     return recipe.Recipe(
-        FinalFlow(raft, updates), lambda *size: tuple(2 * torch.rand(1, 3, *size) - 1 for _ in "ab"), (440, 1024), {"dynamic_shapes": (sides, sides)}
+        FinalFlow(raft, updates),
+        lambda *size: tuple(2 * torch.rand(1, 3, *size) - 1 for _ in "ab"),
+        (440, 1024),
+        {"dynamic_shapes": (sides, sides)},
     )
 
 

@@ -23,7 +23,10 @@ class StereoNet(nn.Module):
         super().__init__()
         self.disparities, self.sharpness = disparities, sharpness
         self.register_buffer("taps", torch.eye(PATCH**2).view(-1, 1, PATCH, PATCH) - 1 / PATCH**2)
-        self.register_buffer("mask_taps", torch.eye(MASK_KERNEL**2).view(-1, 1, MASK_KERNEL, MASK_KERNEL).repeat(3, 1, 1, 1))
+        self.register_buffer(
+            "mask_taps",
+            torch.eye(MASK_KERNEL**2).view(-1, 1, MASK_KERNEL, MASK_KERNEL).repeat(3, 1, 1, 1),
+        )
         ramp = torch.tensor([0.25, 0.75, 0.75, 0.25])
         self.register_buffer("bilinear", torch.outer(ramp, ramp).repeat(disparities, 1, 1, 1))
 
@@ -35,17 +38,26 @@ class StereoNet(nn.Module):
 
     def colour_logits(self, image: Tensor) -> Tensor:
         """How much each pixel looks like each half-resolution pixel around it."""
-        coarse = functional.conv2d(functional.avg_pool2d(image, 2), self.mask_taps, padding=MASK_KERNEL // 2, groups=3)
+        coarse = functional.conv2d(
+            functional.avg_pool2d(image, 2), self.mask_taps, padding=MASK_KERNEL // 2, groups=3
+        )
         fine = functional.pixel_unshuffle(image, 2).unflatten(1, (3, 1, 4))
         distance = (coarse.unflatten(1, (3, MASK_KERNEL**2, 1)) - fine).square().sum(1)
         return -self.sharpness * distance.flatten(1, 2)
 
     def forward(self, left: Tensor, right: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
         volume = ops.correlation(
-            self.patches(left), self.patches(right), (1, self.disparities), dilation_patch=(1, -1), first_shift=0, reduction="sum"
+            self.patches(left),
+            self.patches(right),
+            (1, self.disparities),
+            dilation_patch=(1, -1),
+            first_shift=0,
+            reduction="sum",
         )
         half = functional.avg_pool2d(volume, 2)
-        quarter = ops.conv_transpose(functional.avg_pool2d(half, 2), self.bilinear, None, 2, 1, groups=self.disparities)
+        quarter = ops.conv_transpose(
+            functional.avg_pool2d(half, 2), self.bilinear, None, 2, 1, groups=self.disparities
+        )
         scores = ops.carafe_logits(half + quarter, self.colour_logits(left), MASK_KERNEL)
         disparity = scores.argmax(1, keepdim=True).float()
         # The averaging keeps a few mismatched pixels from counting as the nearest thing.

@@ -7,6 +7,7 @@ import torch
 def pytest_addoption(parser):
     default = Path(__file__).parent / "golden"
     parser.addoption("--golden", type=Path, default=default, help="folder of golden cases")
+    parser.addoption("--fuzz", type=int, default=150, help="random calls per op")
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
 
 

@@ -22,15 +22,25 @@ FREE = torch.export.Dim.DYNAMIC
 
 
 def snapshot(model):
-    classes = [dict(vars(kind)) for kind in (blocks.CorrBlock, blocks.CARAFE, type(model.first))]
+    classes = [
+        {**vars(kind), "__slotnames__": None}
+        for kind in (blocks.CorrBlock, blocks.CARAFE, type(model.first))
+    ]
     modules = [dict(vars(module)) for module in model.modules()]
-    return dict(vars(blocks)), classes, modules, [(x.dtype, x.tolist()) for x in model.state_dict().values()]
+    return (
+        dict(vars(blocks)),
+        classes,
+        modules,
+        [(x.dtype, x.tolist()) for x in model.state_dict().values()],
+    )
 
 
 def test_every_kind_of_block_is_captured_and_the_model_is_left_alone(tmp_path):
     model, path = blocks.Zoo(), tmp_path / "zoo.onnx"
     before, sides = snapshot(model), {2: FREE, 3: FREE}
-    report = trt_plugins.export(model, blocks.zoo_inputs(), path, dynamic_shapes=(sides, sides, {0: FREE}))
+    report = trt_plugins.export(
+        model, blocks.zoo_inputs(), path, dynamic_shapes=(sides, sides, {0: FREE})
+    )
     assert snapshot(model) == before
     assert report.plugin_nodes == blocks.ZOO_NODES
     assert report.max_difference < 1e-4
@@ -39,7 +49,9 @@ def test_every_kind_of_block_is_captured_and_the_model_is_left_alone(tmp_path):
     assert "unchecked" not in str(report)
     written = onnx.load(path)
     onnx.checker.check_model(written, full_check=True)
-    reversing = [node for node in written.graph.node if node.op_type == "Slice" and "flip" in node.name]
+    reversing = [
+        node for node in written.graph.node if node.op_type == "Slice" and "flip" in node.name
+    ]
     assert not reversing
     inputs = blocks.zoo_inputs(13, 9, boxes=5)
     assert_matches(hosts.run_session(hosts.session(path), inputs), list(model(*inputs).values()))
@@ -91,8 +103,15 @@ def test_captured_call_missing_from_the_file_is_an_error(tmp_path):
     def branching(a, b):
         return a + b if torch.onnx.is_in_onnx_export() else blocks.build_gwc_volume(a, b, 2, 1)
 
-    with pytest.raises(PluginError, match=r"build_gwc_volume was captured as Correlation, but is missing"):
-        trt_plugins.export(hosts.Function(branching), blocks.zoo_inputs()[:2], tmp_path / "model.onnx", dynamo=False)
+    with pytest.raises(
+        PluginError, match=r"build_gwc_volume was captured as Correlation, but is missing"
+    ):
+        trt_plugins.export(
+            hosts.Function(branching),
+            blocks.zoo_inputs()[:2],
+            tmp_path / "model.onnx",
+            dynamo=False,
+        )
 
 
 def test_users_own_rule(tmp_path, monkeypatch):
@@ -100,8 +119,14 @@ def test_users_own_rule(tmp_path, monkeypatch):
         def forward(self, x):
             return torch.stack([x[:, :, row:].amax(2) for row in range(x.shape[2])], 2)
 
-    monkeypatch.setattr(capture.discovery, "RULES", [capture.Rule("TopPool", lambda self, x: ops.corner_pool(x, "top"))])
-    report = trt_plugins.export(TopPool(), (torch.randn(1, 2, 5, 3),), tmp_path / "model.onnx", dynamo=False)
+    monkeypatch.setattr(
+        capture.discovery,
+        "RULES",
+        [capture.Rule("TopPool", lambda self, x: ops.corner_pool(x, "top"))],
+    )
+    report = trt_plugins.export(
+        TopPool(), (torch.randn(1, 2, 5, 3),), tmp_path / "model.onnx", dynamo=False
+    )
     assert (report.plugin_nodes, report.max_difference) == ({"CornerPool": 1}, 0)
 
 
@@ -111,7 +136,12 @@ def test_accelerate_runs_our_kernels_with_gradients(device):
 
     def step(network):
         outputs = list(network(inputs[0].requires_grad_(), *inputs[1:]).values())
-        return [*outputs, *torch.autograd.grad(sum(y.square().sum() for y in outputs), [inputs[0], *network.second.parameters()])]
+        return [
+            *outputs,
+            *torch.autograd.grad(
+                sum(y.square().sum() for y in outputs), [inputs[0], *network.second.parameters()]
+            ),
+        ]
 
     expected = step(model)
     assert trt_plugins.accelerate(model) is model
@@ -160,7 +190,9 @@ def test_model_without_our_ops_exports_as_it_would_without_us(tmp_path):
     class UNet(nn.Module):
         def __init__(self):
             super().__init__()
-            self.down = nn.Sequential(nn.MaxPool2d(2), nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
+            self.down = nn.Sequential(
+                nn.MaxPool2d(2), nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()
+            )
             self.up, self.out = nn.ConvTranspose2d(4, 3, 2, 2), nn.Conv2d(6, 2, 1)
 
         def forward(self, x):
@@ -168,17 +200,26 @@ def test_model_without_our_ops_exports_as_it_would_without_us(tmp_path):
 
     def content(model):
         graph = model.graph
-        return [(node.op_type, node.input, node.output, node.attribute) for node in graph.node], graph.initializer, graph.input, model.opset_import
+        return (
+            [(node.op_type, node.input, node.output, node.attribute) for node in graph.node],
+            graph.initializer,
+            graph.input,
+            model.opset_import,
+        )
 
     model, x = UNet().eval(), torch.randn(1, 3, 8, 8)
     report = trt_plugins.export(model, (x,), tmp_path / "ours.onnx")
     assert "dense" in report.kept[0]
-    assert content(onnx.load(tmp_path / "ours.onnx")) == content(torch.onnx.export(model, (x,), verbose=False).model_proto)
+    assert content(onnx.load(tmp_path / "ours.onnx")) == content(
+        torch.onnx.export(model, (x,), verbose=False).model_proto
+    )
 
 
 def test_stand_ins_never_shadow_an_installed_package(tmp_path):
     (tmp_path / "mmcv").mkdir()
-    (tmp_path / "mmcv/__init__.py").write_text("import importlib; ext = importlib.import_module('mmcv._ext')")
+    (tmp_path / "mmcv/__init__.py").write_text(
+        "import importlib; ext = importlib.import_module('mmcv._ext')"
+    )
     (tmp_path / "correlation_cuda.py").write_text("real = True")
     script = """
 import torch, trt_plugins

@@ -53,17 +53,29 @@ def every_op_inputs(batch, *sizes):
 def bare_export(request, tmp_path_factory):
     model, path = EveryOp().eval(), tmp_path_factory.mktemp("bare") / "model.onnx"
     if request.param == "dynamo":
-        options = {"dynamic_shapes": (*[dict.fromkeys((0, 2, 3), FREE)] * 2, {0: FREE}), "verbose": False}
+        options = {
+            "dynamic_shapes": (*[dict.fromkeys((0, 2, 3), FREE)] * 2, {0: FREE}),
+            "verbose": False,
+        }
     else:
         options = {"dynamo": False, "dynamic_axes": {"a": [0, 2, 3], "b": [0, 2, 3], "boxes": [0]}}
-    torch.onnx.export(model, every_op_inputs(2, 8, 10, 3), path, input_names=["a", "b", "boxes"], **options)
+    torch.onnx.export(
+        model,
+        every_op_inputs(2, 8, 10, 3),
+        path,
+        input_names=["a", "b", "boxes"],
+        external_data=False,
+        **options,
+    )
     return model, path
 
 
 def test_bare_export_gives_one_typed_node_per_op(bare_export):
     written = onnx.load(bare_export[1])
     onnx.checker.check_model(written, full_check=True)
-    assert sorted(hosts.plugin_nodes(written)) == sorted(op.name for op in native.op_table().values() if op.deployed)
+    assert sorted(hosts.plugin_nodes(written)) == sorted(
+        op.name for op in native.op_table().values() if op.deployed
+    )
     facts = graphs.Facts(written if "dynamo" in str(bare_export[1]) else graphs.with_types(written))
     for node in filter(graphs.is_ours, written.graph.node):
         assert native.NODE_IDENTITY.items() <= graphs.attributes_of(node).items()
@@ -100,7 +112,11 @@ def features_and_boxes(height, width):
 
 
 NETWORKS = {
-    "pwcnet": (lambda: networks.PWCNet((4, 6, 8, 8), (8, 4)), image(3, 2), {"Correlation": 3, "Deconv": 4}),
+    "pwcnet": (
+        lambda: networks.PWCNet((4, 6, 8, 8), (8, 4)),
+        image(3, 2),
+        {"Correlation": 3, "Deconv": 4},
+    ),
     "fpn": (lambda: networks.CarafeFPN((4, 6, 8), 8), image(3), {"Carafe": 2}),
     "fast_rcnn": (lambda: networks.FastRCNNHead(6, 16), features_and_boxes, {"RoiMaxPool": 1}),
     "pose": (lambda: networks.PoseHead(5, 4), image(5), {"Deconv": 3}),
@@ -136,7 +152,12 @@ class Detector(nn.Module):
         x = self.backbone(image)
         grid = torch.arange(2048, 2056, dtype=x.dtype).expand(1, 2, 8, 8) + 0.25
         boxes = torch.cat([boxes.to(x), self.anchors.type_as(x)]) * self.gain
-        return ops.roi_pool(self.pack(x), boxes, 2, 1 / 128), ops.corr_lookup(x, [x], grid - 2048, 1), boxes, grid * x[:, :2].sign()
+        return (
+            ops.roi_pool(self.pack(x), boxes, 2, 1 / 128),
+            ops.corr_lookup(x, [x], grid - 2048, 1),
+            boxes,
+            grid * x[:, :2].sign(),
+        )
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
@@ -148,8 +169,14 @@ def test_half_precision_keeps_boxes_and_the_interface_in_float32(half, tmp_path)
     written = onnx.load(path)
     onnx.checker.check_model(written, full_check=True)
     facts, code = graphs.Facts(written), native.TYPE_CODES[str(half).removeprefix("torch.")]
-    assert {facts.types[info.name] for info in [*written.graph.input, *written.graph.output]} == {onnx.TensorProto.FLOAT}
-    assert {facts.types[node.input[0]] for node in written.graph.node if graphs.is_ours(node) or node.op_type == "Conv"} == {code}
+    assert {facts.types[info.name] for info in [*written.graph.input, *written.graph.output]} == {
+        onnx.TensorProto.FLOAT
+    }
+    assert {
+        facts.types[node.input[0]]
+        for node in written.graph.node
+        if graphs.is_ours(node) or node.op_type == "Conv"
+    } == {code}
     if half == torch.bfloat16:
         assert graphs.opset(written) == 22
         assert "bfloat16" in report.unchecked
@@ -160,19 +187,29 @@ def test_half_precision_keeps_boxes_and_the_interface_in_float32(half, tmp_path)
 
 
 def test_bad_options(tmp_path):
-    for options, message in (({"dtype": torch.int8}, "dtype is"), ({"deconv": "yes"}, "deconv is"), ({"dtype": torch.bfloat16, "opset_version": 18}, "needs opset 22")):
+    for options, message in (
+        ({"dtype": torch.int8}, "dtype is"),
+        ({"deconv": "yes"}, "deconv is"),
+        ({"dtype": torch.bfloat16, "opset_version": 18}, "needs opset 22"),
+    ):
         with pytest.raises(PluginError, match=message):
             trt_plugins.export(nn.ReLU(), (torch.ones(1),), tmp_path / "model.onnx", **options)
 
 
-@pytest.mark.parametrize(("kernel", "standard"), [((3, 3), True), ((2, 4), True), ((3, 2), False), ((1, 1), False)])
+@pytest.mark.parametrize(
+    ("kernel", "standard"), [((3, 3), True), ((2, 4), True), ((3, 2), False), ((1, 1), False)]
+)
 def test_convolution_is_the_standard_node_where_that_means_the_same(kernel, standard):
     weight = torch.randn(2, 3, *kernel)
 
     def function(x):
-        return ops.conv(ops.conv(x, torch.ones(3, 3, 2, 3), padding="same"), weight, stride=2, centered=True)
+        return ops.conv(
+            ops.conv(x, torch.ones(3, 3, 2, 3), padding="same"), weight, stride=2, centered=True
+        )
 
-    written = hosts.legacy_export(function, [torch.randn(1, 3, 8, 8)], input_names=["x"], dynamic_axes={"x": [2, 3]})
+    written = hosts.legacy_export(
+        function, [torch.randn(1, 3, 8, 8)], input_names=["x"], dynamic_axes={"x": [2, 3]}
+    )
     assert hosts.plugin_nodes(written) == ([] if standard else ["ConvND"])
     x = torch.randn(1, 3, 9, 12)
     assert_matches(hosts.run_session(hosts.session(written), [x]), function(x))
@@ -180,10 +217,16 @@ def test_convolution_is_the_standard_node_where_that_means_the_same(kernel, stan
 
 def test_stereo_network_on_the_motorcycle(device, tmp_path):
     left, right, truth = demo.load_pair([])
-    inputs = {"left": demo.as_input(left), "right": demo.as_input(right), "boxes": torch.tensor([[0.0, 100, 200, 300, 400]])}
+    inputs = {
+        "left": demo.as_input(left),
+        "right": demo.as_input(right),
+        "boxes": torch.tensor([[0.0, 100, 200, 300, 400]]),
+    }
     path = tmp_path / "stereo.onnx"
     report = trt_plugins.export(StereoNet(), tuple(inputs.values()), path, check=False)
-    assert report.plugin_nodes == dict.fromkeys(("Correlation", "Deconv", "Carafe", "RoiMaxPool"), 1)
+    assert report.plugin_nodes == dict.fromkeys(
+        ("Correlation", "Deconv", "Carafe", "RoiMaxPool"), 1
+    )
     disparity, nearest = hosts.run_session(hosts.session(path, device), list(inputs.values()))
     assert demo.bad_share(disparity[0, 0, :, : left.shape[1]].numpy(), truth) <= 0.14
     assert abs(nearest - np.nan_to_num(truth[200:400, 100:300], posinf=0).max()) < 3

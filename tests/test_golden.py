@@ -25,7 +25,10 @@ def only_our_nodes_in(dtype, monkeypatch):
     def between_casts(self, *inputs, **attributes):
         if self.op.name == "ConvND" and _standard_conv(attributes):
             return call(self, *inputs, **attributes)
-        cast = [x.to(dtype) if x is not None and self.op.input(at).role == "features" else x for at, x in enumerate(inputs)]
+        cast = [
+            x.to(dtype) if x is not None and self.op.input(at).role == "features" else x
+            for at, x in enumerate(inputs)
+        ]
         result = call(self, *cast, **attributes)
         return (result[0].float(), result[1]) if isinstance(result, tuple) else result.float()
 
@@ -71,19 +74,32 @@ def test_further_results(path, device):
         elif name == "expected_masks":
             pack = mmcv.CARAFEPack(**case.attrs)
             pack.load_state_dict({key: case.arrays[key] for key in case.names[1:]})
-            actual = pack.kernel_normalizer(pack.content_encoder(pack.channel_compressor(case.arrays["x"])))
+            actual = pack.kernel_normalizer(
+                pack.content_encoder(pack.channel_compressor(case.arrays["x"]))
+            )
         else:
             assert name == "expected_argmax", f"unknown array {name}"
             weights = torch.randn(output.shape)
-            (actual,) = torch.autograd.grad(output, inputs[0], weights.to(device), retain_graph=True)
-            expected = gradient_by_argmax(case.arrays["x"], case.arrays["rois"], expected.long(), weights)
+            (actual,) = torch.autograd.grad(
+                output, inputs[0], weights.to(device), retain_graph=True
+            )
+            expected = gradient_by_argmax(
+                case.arrays["x"], case.arrays["rois"], expected.long(), weights
+            )
         torch.testing.assert_close(actual.cpu(), expected, atol=1e-4, rtol=1e-4)
 
 
 def gradient_by_argmax(x, rois, argmax, weights):
     """No argmax is ever written, so it shows only in where each bin's gradient goes."""
     per_image = rois.dim() == 3
-    images = torch.arange(len(x)).repeat_interleave(rois.shape[1]) if per_image else rois[:, 0].long()
+    images = (
+        torch.arange(len(x)).repeat_interleave(rois.shape[1]) if per_image else rois[:, 0].long()
+    )
     argmax, weights = (tensor.reshape(len(images), x.shape[1], -1) for tensor in (argmax, weights))
     place = images[:, None, None], torch.arange(x.shape[1])[:, None], argmax.clamp(min=0)
-    return torch.zeros_like(x).flatten(2).index_put(place, weights * (argmax >= 0), accumulate=True).view_as(x)
+    return (
+        torch.zeros_like(x)
+        .flatten(2)
+        .index_put(place, weights * (argmax >= 0), accumulate=True)
+        .view_as(x)
+    )

@@ -20,7 +20,8 @@ def test_gradcheck(name):
         case = cases.make(name, seed, tiny=True)
         features = [x.requires_grad_() for x in case.inputs(torch.float64)[: len(case.features)]]
         assert torch.autograd.gradcheck(
-            lambda *leaves, case=case: as_list(case.ours(*leaves, *case.others))[0].clamp(min=-1e3), features
+            lambda *leaves, case=case: as_list(case.ours(*leaves, *case.others))[0].clamp(min=-1e3),
+            features,
         )
 
 
@@ -31,7 +32,14 @@ def test_matches_autograd_through_the_reference(name, device, dtype):
         case = cases.make(name, seed, tiny=name == "max_unpool")
         if dtype != torch.float32 and name.startswith("conv"):
             # Rounding may move a sum across the activation's corner.
-            case = cases.make(name, next(s for s in range(20 * seed, 99) if not cases.make(name, s).ours.keywords["activation"]))
+            case = cases.make(
+                name,
+                next(
+                    s
+                    for s in range(20 * seed, 99)
+                    if not cases.make(name, s).ours.keywords["activation"]
+                ),
+            )
         inputs, count = case.inputs(dtype, device), len(case.features)
         exact_inputs = [x.cpu().double() for x in inputs[:count]] + list(case.others)
         actual, cotangent = gradients(case.ours, inputs, count)
@@ -41,8 +49,12 @@ def test_matches_autograd_through_the_reference(name, device, dtype):
 
 def test_unpooling_collisions_follow_pytorch(device):
     x, indices = torch.randn(2, 3, 4, 4), torch.randint(64, (2, 3, 4, 4))
-    expected, cotangent = gradients(lambda x: torch.nn.functional.max_unpool2d(x, indices, 2), [x.clone()], 1)
-    actual, _ = gradients(lambda x: ops.max_unpool(x, indices.to(device), 2), [x.to(device)], 1, cotangent)
+    expected, cotangent = gradients(
+        lambda x: torch.nn.functional.max_unpool2d(x, indices, 2), [x.clone()], 1
+    )
+    actual, _ = gradients(
+        lambda x: ops.max_unpool(x, indices.to(device), 2), [x.to(device)], 1, cotangent
+    )
     assert_matches(actual, expected, exact=True)
 
 
@@ -100,4 +112,6 @@ def test_corner_ties_go_to_the_element_scanned_last(device):
     x = torch.ones(1, 1, 1, 4, device=device)
     actual, cotangent = gradients(lambda x: ops.corner_pool(x, "left"), [x], 1)
     assert_matches(actual, cotangent, exact=True)
-    assert_matches(actual, gradients(lambda x: stock.corner_pool(x, "left"), [x.cpu()], 1, cotangent)[0])
+    assert_matches(
+        actual, gradients(lambda x: stock.corner_pool(x, "left"), [x.cpu()], 1, cotangent)[0]
+    )

@@ -39,7 +39,9 @@ def applicable_calls(op, device, kernel, dtype, count):
     forward = max((name for name in CASES_OF if op.startswith(name)), key=len)
     for seed in range(40 * count):
         names = CASES_OF[forward]
-        calls = nodes.calls_of(names[seed // 4 % len(names)], seed, dtype, backward=op != forward, usual=seed % 4 > 0)
+        calls = nodes.calls_of(
+            names[seed // 4 % len(names)], seed, dtype, backward=op != forward, usual=seed % 4 > 0
+        )
         for call in (call for call in calls if call.op == op):
             try:
                 nodes.run_guarded(call.to(device), kernel)
@@ -56,7 +58,9 @@ def applicable_calls(op, device, kernel, dtype, count):
 def skip_if_unavailable(kernel, dtype):
     if kernel == "band_mma" and dtype == torch.float32:
         pytest.skip("tensor cores take only the half types")
-    if kernel == "band_mma" and (torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ):
+    if kernel == "band_mma" and (
+        torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ
+    ):
         pytest.skip("needs Ampere, and its shared memory")
 
 
@@ -67,6 +71,8 @@ def test_kernel_matches_plain(op, device, kernel, dtype):
     for at, call in enumerate(applicable_calls(op, device, kernel, dtype, count)):
         expected = nodes.run_guarded(call, "plain")
         for offset in (0, 1 + at % 3):
+            # These read pairs, and leave other addresses to the plain kernel.
+            offset *= 1 + (kernel == "pixels")
             actual = nodes.run_guarded(call.to(device), kernel, offset, threads=1 + offset)
             assert native.last_kernel() == kernel
             assert_matches(actual, expected, dtype, op in SELECTING, f"{call}, offset {offset}")
@@ -77,10 +83,15 @@ def test_non_finite_features_spread_no_further_than_in_plain(op, device, kernel)
     dtype = torch.float16 if kernel == "band_mma" else torch.float32
     skip_if_unavailable(kernel, dtype)
     for call in applicable_calls(op, device, kernel, dtype, 12 if device == "cuda" else 4):
-        for position in (0, -1) if op in ("Correlation", "CorrLookup") else (0,):
+        for position in (0, -1) if op.startswith("Corr") else (0,):
             flat = call.inputs[position].view(-1)
-            flat[torch.randint(len(flat), (3,))] = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
-        expected, actual = nodes.run_guarded(call, "plain"), nodes.run_guarded(call.to(device), kernel)
+            flat[torch.randint(len(flat), (3,))] = torch.tensor(
+                [torch.nan, torch.inf, -torch.inf], dtype=dtype
+            )
+        expected, actual = (
+            nodes.run_guarded(call, "plain"),
+            nodes.run_guarded(call.to(device), kernel),
+        )
         if op in (*SELECTING, "PoolND"):
             assert_matches(actual, expected, dtype, note=str(call))
         finite = expected[0].isfinite()
@@ -95,7 +106,10 @@ def test_tf32_is_used_only_when_allowed(op):
     worst = 0
     for call in applicable_calls(op, "cuda", "flat", torch.float32, 12):
         call.attributes |= {"allow_tf32": 1, "activation": "none"}
-        (expected,), (actual,) = nodes.run_guarded(call, "plain"), nodes.run_guarded(call.to("cuda"), "flat")
+        (expected,), (actual,) = (
+            nodes.run_guarded(call, "plain"),
+            nodes.run_guarded(call.to("cuda"), "flat"),
+        )
         assert_matches(actual, expected, torch.float16, note=str(call))
         worst = max(worst, (actual.cpu() - expected).abs().max() / expected.abs().max())
     assert worst > TOLERANCES[torch.float32]
@@ -109,7 +123,10 @@ def test_workspace_is_bounded_and_never_shrinks(name, dtype):
             for step in range(6):
                 types = nodes.grown(call, step)
                 plan = native.Plan(node, types, cuda=True)
-                tensors = sum(getattr(torch, kind).itemsize * torch.Size(shape).numel() for kind, shape in types + plan.outputs)
+                tensors = sum(
+                    getattr(torch, kind).itemsize * torch.Size(shape).numel()
+                    for kind, shape in types + plan.outputs
+                )
                 assert previous <= plan.workspace_bytes <= 1.5 * tensors, str(call)
                 previous = plan.workspace_bytes
 
@@ -118,6 +135,19 @@ def test_workspace_is_bounded_and_never_shrinks(name, dtype):
 def test_narrower_instruction_sets(lanes):
     if "LD_PRELOAD" in os.environ:
         pytest.skip("the plain build runs this")
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "matches_plain and cpu and float32 and not cpu-plain"]
-    done = subprocess.run(command, env={**os.environ, "TRT_PLUGINS_MAX_LANES": str(lanes)}, capture_output=True, text=True)
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "matches_plain and cpu and float32 and not cpu-plain",
+    ]
+    done = subprocess.run(
+        command,
+        env={**os.environ, "TRT_PLUGINS_MAX_LANES": str(lanes)},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout

@@ -49,9 +49,18 @@ def test_opcheck(name, device):
         ports = [argument.name for argument in overload._schema.arguments]
 
         def leaf(x, wanted=differentiable):
-            return x.detach().requires_grad_(wanted and x.is_floating_point()) if isinstance(x, torch.Tensor) else x
+            return (
+                x.detach().requires_grad_(wanted and x.is_floating_point())
+                if isinstance(x, torch.Tensor)
+                else x
+            )
 
-        leaves = [list(map(leaf, x)) if isinstance(x, list) else leaf(x, differentiable and port not in ("like", "boxes")) for port, x in zip(ports, arguments, strict=True)]
+        leaves = [
+            list(map(leaf, x))
+            if isinstance(x, list)
+            else leaf(x, differentiable and port not in ("like", "boxes"))
+            for port, x in zip(ports, arguments, strict=True)
+        ]
         torch.library.opcheck(overload, leaves)
 
 
@@ -60,7 +69,10 @@ def test_compile_and_export(name, device):
     case = case_that_calls_us(name)
     expected = with_gradients(case.ours, case, device)
     torch.compiler.reset()
-    assert_matches(with_gradients(torch.compile(case.ours, fullgraph=True, backend="aot_eager"), case, device), expected)
+    assert_matches(
+        with_gradients(torch.compile(case.ours, fullgraph=True, backend="aot_eager"), case, device),
+        expected,
+    )
     inputs = tuple(case.inputs(device=device))
     program = torch.export.export(hosts.Function(case.ours), inputs).run_decompositions()
     assert native.DOMAIN in str(program.graph)
@@ -69,7 +81,9 @@ def test_compile_and_export(name, device):
 
 def test_inductor_with_dynamic_sizes(device):
     def network(x, logits):
-        return ops.corner_pool(ops.correlation(*ops.carafe_logits(x.sin(), logits, 3).chunk(2, 1), 3), "top").cos()
+        return ops.corner_pool(
+            ops.correlation(*ops.carafe_logits(x.sin(), logits, 3).chunk(2, 1), 3), "top"
+        ).cos()
 
     compiled = torch.compile(network, fullgraph=True, dynamic=True)
     for size in ((5, 7), (8, 6)):
@@ -81,7 +95,9 @@ def test_inductor_with_dynamic_sizes(device):
 def test_any_strides(name, device):
     case = cases.make(name, 1)
     inputs = case.inputs(device=device)
-    channels_last = [x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in inputs]
+    channels_last = [
+        x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x for x in inputs
+    ]
     gapped = [torch.stack([x, x], -1)[..., 0] for x in inputs]
     for strided in (channels_last, gapped):
         assert_matches(case.ours(*strided), case.ours(*inputs))
@@ -91,7 +107,10 @@ def test_any_strides(name, device):
 def test_autocast(half, device):
     features = torch.randn(1, 4, 6, 7, device=device, requires_grad=True)
     masks = torch.randn(1, 9, 12, 14, device=device).softmax(1).requires_grad_()
-    boxes, coords = torch.tensor([[0, 2050.0, 0, 6001, 5000]], device=device), 3 + features[:, :2].detach()
+    boxes, coords = (
+        torch.tensor([[0, 2050.0, 0, 6001, 5000]], device=device),
+        3 + features[:, :2].detach(),
+    )
 
     def network(x):
         return [
@@ -106,7 +125,9 @@ def test_autocast(half, device):
         actual = network(features.to(half))
     assert {y.dtype for y in actual} == {half}
     assert_matches(actual, network(features), half)
-    assert {grad.dtype for grad in torch.autograd.grad(actual[0].sum(), [features, masks])} == {torch.float32}
+    assert {grad.dtype for grad in torch.autograd.grad(actual[0].sum(), [features, masks])} == {
+        torch.float32
+    }
 
 
 MODULES = [
@@ -122,7 +143,9 @@ MODULES = [
 ]
 
 
-@pytest.mark.parametrize(("module", "shapes"), MODULES, ids=[type(module).__name__ for module, _ in MODULES])
+@pytest.mark.parametrize(
+    ("module", "shapes"), MODULES, ids=[type(module).__name__ for module, _ in MODULES]
+)
 def test_modules_copy_and_pickle(module, shapes):
     inputs = [torch.rand(shape) for shape in shapes]
     for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):

@@ -49,7 +49,9 @@ def has_external_data(path: PathLike) -> bool:
 
 def write_model(model: onnx.ModelProto, path: Path, external_data: bool = False) -> None:
     """Large weights go to `<name>.data` if asked, or if one file could not hold them."""
-    external_data |= sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_INLINE_MODEL
+    external_data |= (
+        sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_INLINE_MODEL
+    )
     if external_data:
         onnx.external_data_helper.convert_model_to_external_data(model, location=None)
         for tensor in onnx.external_data_helper._get_all_tensors(model):

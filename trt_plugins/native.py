@@ -35,7 +35,11 @@ class _Attribute(ctypes.Structure):
 
 
 class _Tensor(ctypes.Structure):
-    _fields_ = (("type", ctypes.c_int32), ("rank", ctypes.c_int32), ("sizes", ctypes.c_int64 * _MAX_RANK))
+    _fields_ = (
+        ("type", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("sizes", ctypes.c_int64 * _MAX_RANK),
+    )
 
 
 class _Formula(ctypes.Structure):
@@ -163,7 +167,11 @@ class Node:
         self._destroy = library().trt_plugins_destroy
         encoded = [_encode(op, name, value) for name, value in attributes.items()]
         listed = (_Attribute * len(encoded))(*encoded)
-        _check(library().trt_plugins_create(op.encode(), listed, len(listed), ctypes.byref(self.handle)))
+        _check(
+            library().trt_plugins_create(
+                op.encode(), listed, len(listed), ctypes.byref(self.handle)
+            )
+        )
 
     def __del__(self) -> None:
         if self.handle:
@@ -172,7 +180,9 @@ class Node:
     def describe(self, tensors: Sequence[TensorType]) -> "ctypes.Array[_Tensor]":
         for _, shape in tensors:
             if len(shape) > _MAX_RANK:
-                raise PluginError(f"{self.op}: an input has rank {len(shape)}, expected at most {_MAX_RANK}")
+                raise PluginError(
+                    f"{self.op}: an input has rank {len(shape)}, expected at most {_MAX_RANK}"
+                )
         return (_Tensor * len(tensors))(
             *((TYPE_CODES.get(dtype, 0), len(shape), tuple(shape)) for dtype, shape in tensors)
         )
@@ -197,10 +207,25 @@ class Node:
         def size(term: int) -> Any:
             return term if term >= 0 else symbols[-1 - term]
 
-        described = self.describe([TensorType(dtype, tuple(map(term, shape))) for dtype, shape in inputs])
-        formula, outputs, count = _Formula(len(symbols)), (_Tensor * _MAX_OUTPUTS)(), ctypes.c_int32()
+        described = self.describe(
+            [TensorType(dtype, tuple(map(term, shape))) for dtype, shape in inputs]
+        )
+        formula, outputs, count = (
+            _Formula(len(symbols)),
+            (_Tensor * _MAX_OUTPUTS)(),
+            ctypes.c_int32(),
+        )
         infer = library().trt_plugins_infer
-        _check(infer(self.handle, described, len(inputs), outputs, ctypes.byref(count), ctypes.byref(formula)))
+        _check(
+            infer(
+                self.handle,
+                described,
+                len(inputs),
+                outputs,
+                ctypes.byref(count),
+                ctypes.byref(formula),
+            )
+        )
         operations = (operator.add, operator.sub, operator.mul, operator.floordiv, minimum, maximum)
         for operation, left, right in formula.steps[: formula.step_count]:
             a, b = size(left), size(right)
@@ -214,13 +239,19 @@ class Node:
 class Plan:
     """A node at fixed shapes on one kind of device, ready to run on any buffers."""
 
-    def __init__(self, node: Node, inputs: Sequence[TensorType], cuda: bool, kernel: str = "") -> None:
+    def __init__(
+        self, node: Node, inputs: Sequence[TensorType], cuda: bool, kernel: str = ""
+    ) -> None:
         self.node, self.cuda = node, cuda
         self.outputs = node.infer(inputs)
         tensors = node.describe([*inputs, *self.outputs])
         needed = ctypes.c_size_t()
         if cuda:
-            _check(library().trt_plugins_workspace_size(node.handle, tensors, len(inputs), ctypes.byref(needed)))
+            _check(
+                library().trt_plugins_workspace_size(
+                    node.handle, tensors, len(inputs), ctypes.byref(needed)
+                )
+            )
         self.workspace_bytes = needed.value
         self._kernel = ctypes.create_string_buffer(kernel.encode())
         self._kernel_address = ctypes.addressof(self._kernel)
@@ -229,7 +260,11 @@ class Plan:
             library().trt_plugins_run, node.handle, tensors, len(inputs), len(self.outputs)
         )
 
-    def run(self, buffers: Sequence[int], stream: int = 0, workspace: int = 0, threads: int = 1) -> None:
+    def run(
+        self, buffers: Sequence[int], stream: int = 0, workspace: int = 0, threads: int = 1
+    ) -> None:
         """`buffers` holds the addresses of the inputs, then of the outputs."""
-        launch = _LAUNCH.pack(self.cuda, threads, stream, workspace, self.workspace_bytes, self._kernel_address)
+        launch = _LAUNCH.pack(
+            self.cuda, threads, stream, workspace, self.workspace_bytes, self._kernel_address
+        )
         _check(self._run(self._pack_buffers(*buffers), launch))

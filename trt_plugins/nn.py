@@ -95,14 +95,27 @@ class CorrLookup(_Configured):
 
 
 class _Convolution(_Configured):
-    def __init__(self, sizes: tuple[int, int], kernel_size: Ints, dims: int | None, bias: int, **settings: Any) -> None:
+    def __init__(
+        self,
+        sizes: tuple[int, int],
+        kernel_size: Ints,
+        dims: int | None,
+        bias: int,
+        **settings: Any,
+    ) -> None:
         super().__init__(**settings)
-        kernel = (kernel_size,) * (dims or 2) if isinstance(kernel_size, int) else tuple(kernel_size)
+        kernel = (
+            (kernel_size,) * (dims or 2) if isinstance(kernel_size, int) else tuple(kernel_size)
+        )
         groups = settings["groups"]
         if groups < 1 or sizes[0] % groups or sizes[1] % groups:
-            raise PluginError(f"{type(self).__name__}: the channel counts {sizes} do not divide into {groups} groups")
+            raise PluginError(
+                f"{type(self).__name__}: the channel counts {sizes} do not divide into {groups} groups"
+            )
         if len(kernel) != (dims or len(kernel)):
-            raise PluginError(f"{type(self).__name__}: kernel_size has {len(kernel)} entries, expected {dims}")
+            raise PluginError(
+                f"{type(self).__name__}: kernel_size has {len(kernel)} entries, expected {dims}"
+            )
         self.weight = nn.Parameter(torch.empty(sizes[0], sizes[1] // groups, *kernel))
         self.bias = nn.Parameter(torch.empty(bias)) if bias else None
         self.reset_parameters()
@@ -132,9 +145,17 @@ class ConvTranspose(_Convolution):
         activation: str | None = None,
         dims: int | None = None,
     ) -> None:
-        geometry = dict(stride=stride, padding=padding, output_padding=output_padding, dilation=dilation)
+        geometry = dict(
+            stride=stride, padding=padding, output_padding=output_padding, dilation=dilation
+        )
         super().__init__(
-            (in_channels, out_channels), kernel_size, dims, bias * out_channels, groups=groups, activation=activation, **geometry
+            (in_channels, out_channels),
+            kernel_size,
+            dims,
+            bias * out_channels,
+            groups=groups,
+            activation=activation,
+            **geometry,
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -160,7 +181,13 @@ class Conv(_Convolution):
     ) -> None:
         geometry = dict(stride=stride, padding=padding, dilation=dilation)
         super().__init__(
-            (out_channels, in_channels), kernel_size, dims, bias * out_channels, groups=groups, activation=activation, **geometry
+            (out_channels, in_channels),
+            kernel_size,
+            dims,
+            bias * out_channels,
+            groups=groups,
+            activation=activation,
+            **geometry,
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -168,8 +195,12 @@ class Conv(_Convolution):
 
 
 class RoIPool(_Configured):
-    def __init__(self, output_size: Ints, spatial_scale: float = 1.0, convention: str = "torchvision") -> None:
-        super().__init__(output_size=output_size, spatial_scale=spatial_scale, convention=convention)
+    def __init__(
+        self, output_size: Ints, spatial_scale: float = 1.0, convention: str = "torchvision"
+    ) -> None:
+        super().__init__(
+            output_size=output_size, spatial_scale=spatial_scale, convention=convention
+        )
 
     def forward(self, x: Tensor, rois: Tensor) -> Tensor:
         return ops.roi_pool(x, rois, **self._settings())
@@ -186,7 +217,9 @@ class CornerPool(_Configured):
 class MaxPool(_Configured):
     """Takes the keywords of `ops.max_pool`."""
 
-    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, **options: Any) -> None:
+    def __init__(
+        self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, **options: Any
+    ) -> None:
         super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, **options)
 
     def forward(self, x: Tensor) -> Any:
@@ -196,7 +229,9 @@ class MaxPool(_Configured):
 class AvgPool(_Configured):
     """Takes the keywords of `ops.avg_pool`."""
 
-    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, **options: Any) -> None:
+    def __init__(
+        self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, **options: Any
+    ) -> None:
         super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, **options)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -208,6 +243,11 @@ class MaxUnpool(_Configured):
         super().__init__(kernel_size=kernel_size, stride=stride, padding=padding)
 
     def forward(
-        self, x: Tensor, indices: Tensor, output_size: Sequence[int] | None = None, *, like: Tensor | None = None
+        self,
+        x: Tensor,
+        indices: Tensor,
+        output_size: Sequence[int] | None = None,
+        *,
+        like: Tensor | None = None,
     ) -> Tensor:
         return ops.max_unpool(x, indices, output_size=output_size, like=like, **self._settings())

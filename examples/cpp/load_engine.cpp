@@ -23,8 +23,10 @@ bool load(const char* path) {
   Logger logger;
   const std::unique_ptr<nvinfer1::IRuntime> runtime(nvinfer1::createInferRuntime(logger));
   if (!runtime) return false;
-  const std::unique_ptr<nvinfer1::ICudaEngine> engine(runtime->deserializeCudaEngine(bytes.data(), bytes.size()));
-  for (int at = 0; engine && at < engine->getNbIOTensors(); ++at) std::cout << engine->getIOTensorName(at) << '\n';
+  const std::unique_ptr<nvinfer1::ICudaEngine> engine(
+      runtime->deserializeCudaEngine(bytes.data(), bytes.size()));
+  for (int at = 0; engine && at < engine->getNbIOTensors(); ++at)
+    std::cout << engine->getIOTensorName(at) << '\n';
   return engine != nullptr;
 }
 #else

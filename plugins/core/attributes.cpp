@@ -67,7 +67,7 @@ Attributes::Attributes(std::span<const AttributeSpec> specs, std::span<const Nam
 
 size_t Attributes::position(std::string_view name) const {
   for (size_t at = 0; at < specs_.size(); ++at)
-    if (name == specs_[at].name) return at;
+    if (name.starts_with(specs_[at].name[0]) && name == specs_[at].name) return at;
   fail("there is no attribute named '", name.substr(0, 64), "'");
 }
 

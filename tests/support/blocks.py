@@ -13,7 +13,11 @@ def unfolding_carafe(permuted=False, reflecting=False):
     class CARAFE(nn.Module):
         def __init__(self, channels):
             super().__init__()
-            self.scale, self.comp, self.enc = 2, nn.Conv2d(channels, 4, 1), nn.Conv2d(4, 100, 3, padding=1)
+            self.scale, self.comp, self.enc = (
+                2,
+                nn.Conv2d(channels, 4, 1),
+                nn.Conv2d(4, 100, 3, padding=1),
+            )
             self.unfold = nn.Unfold(5, dilation=2)
             nn.init.normal_(self.enc.weight, std=1e-6)
             nn.init.zeros_(self.enc.bias)
@@ -34,7 +38,11 @@ class CARAFE(nn.Module):
     def __init__(self, channels):
         super().__init__()
         self.kernel_size, self.up_factor = 3, 2
-        self.down, self.encoder, self.out = nn.Conv2d(channels, 2, 1), nn.Conv2d(2, 36, 3, padding=1), nn.Conv2d(channels, 5, 1)
+        self.down, self.encoder, self.out = (
+            nn.Conv2d(channels, 2, 1),
+            nn.Conv2d(2, 36, 3, padding=1),
+            nn.Conv2d(channels, 5, 1),
+        )
 
     def forward(self, x):
         return self.out(stock.carafe_logits(x, self.encoder(self.down(x)), 3))
@@ -45,12 +53,18 @@ def carafe(x, normed_mask, kernel_size, group=1, up=1):
 
 
 def build_gwc_volume(left, right, maxdisp, num_groups):
-    volume = stock.correlation(left, right, (1, maxdisp), dilation_patch=(1, -1), first_shift=(0, 0), groups=num_groups)
+    volume = stock.correlation(
+        left, right, (1, maxdisp), dilation_patch=(1, -1), first_shift=(0, 0), groups=num_groups
+    )
     return volume.unflatten(1, (num_groups, maxdisp))
 
 
-def iter_spatial_correlation_sample(a, b, kernel_size=1, patch_size=1, stride=1, padding=0, dilation=1, dilation_patch=1, chunk=None):
-    volume = stock.correlation(a, b, [patch_size] * 2, dilation_patch=[dilation_patch] * 2, reduction="sum")
+def iter_spatial_correlation_sample(
+    a, b, kernel_size=1, patch_size=1, stride=1, padding=0, dilation=1, dilation_patch=1, chunk=None
+):
+    volume = stock.correlation(
+        a, b, [patch_size] * 2, dilation_patch=[dilation_patch] * 2, reduction="sum"
+    )
     return volume.unflatten(1, (patch_size, patch_size))
 
 
@@ -78,7 +92,13 @@ class Correlation(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.pad_size, self.kernel_size, self.max_displacement, self.stride1, self.stride2 = 2, 1, 2, 1, 2
+        self.pad_size, self.kernel_size, self.max_displacement, self.stride1, self.stride2 = (
+            2,
+            1,
+            2,
+            1,
+            2,
+        )
 
     def forward(self, input1, input2):
         raise RuntimeError("correlation_cuda is not compiled")
@@ -112,9 +132,22 @@ class Zoo(nn.Module):
         }
 
 
-ZOO_NODES = {"Carafe": 3, "Correlation": 2, "CorrLookup": 3, "RoiMaxPool": 1, "CornerPool": 2, "PoolND": 1, "UnpoolND": 1, "Deconv": 1}
+ZOO_NODES = {
+    "Carafe": 3,
+    "Correlation": 2,
+    "CorrLookup": 3,
+    "RoiMaxPool": 1,
+    "CornerPool": 2,
+    "PoolND": 1,
+    "UnpoolND": 1,
+    "Deconv": 1,
+}
 
 
 def zoo_inputs(height=8, width=10, boxes=2):
     corners = torch.rand(boxes, 2, 2).sort(1).values.flatten(1) * 16
-    return torch.randn(1, 3, height, width), torch.randn(1, 3, height, width), functional.pad(corners, [1, 0])
+    return (
+        torch.randn(1, 3, height, width),
+        torch.randn(1, 3, height, width),
+        functional.pad(corners, [1, 0]),
+    )

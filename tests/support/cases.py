@@ -28,7 +28,9 @@ class Case:
     exact: bool = False
 
     def inputs(self, dtype=torch.float32, device="cpu"):
-        return [x.to(device, dtype, copy=True) for x in self.features] + [x.to(device, copy=True) for x in self.others]
+        return [x.to(device, dtype, copy=True) for x in self.features] + [
+            x.to(device, copy=True) for x in self.others
+        ]
 
 
 class Draw(random.Random):
@@ -66,7 +68,9 @@ def carafe(draw, fused=False):
     logits = 2 * draw.normal(batch, groups * (kernel * scale) ** 2, height, width)
     pair = (ops.carafe_logits, stock.carafe_logits) if fused else (ops.carafe, stock.carafe)
     masks = logits if fused else functional.pixel_shuffle(logits, scale) / (2 * kernel)
-    return Case(*both(*pair, kernel_size=kernel, group_size=groups, scale_factor=scale), [features, masks])
+    return Case(
+        *both(*pair, kernel_size=kernel, group_size=groups, scale_factor=scale), [features, masks]
+    )
 
 
 def correlation(draw):
@@ -75,23 +79,54 @@ def correlation(draw):
     if draw.usual:
         stride, step = draw.choice([1, 1, 1, 2]), draw.choice([1, 1, 2, -1])
         patch = [draw.choice([1, 3, 4, 9]), draw.choice([3, 7, 9, 12, 21, 27])]
-        options |= {"stride": [stride] * 2, "dilation_patch": [stride * draw.choice([1, 2, 3]), stride * step]}
+        options |= {
+            "stride": [stride] * 2,
+            "dilation_patch": [stride * draw.choice([1, 2, 3]), stride * step],
+        }
         options["first_shift"] = draw.choice([None, [0, 0], [-stride, 6 * stride]])
-        shape = draw.size(2), groups * draw.size(45), draw.size(14), draw.choice([draw.size(80), 4 * draw.size(20)])
+        shape = (
+            draw.size(2),
+            groups * draw.size(45),
+            draw.size(14),
+            draw.choice([draw.size(80), 4 * draw.size(20)]),
+        )
     else:
-        patch, shape = draw.ints(2, 1, 3), (draw.size(2, 1), groups * draw.size(10, 2), *draw.ints(2, 5, 5 if draw.tiny else 12))
+        patch, shape = (
+            draw.ints(2, 1, 3),
+            (draw.size(2, 1), groups * draw.size(10, 2), *draw.ints(2, 5, 5 if draw.tiny else 12)),
+        )
         options |= {name: draw.ints(2, 1, 2) for name in ("kernel_size", "stride", "dilation")}
-        options |= {"padding": draw.ints(4, -1, 2), "dilation_patch": [draw.choice([-2, -1, 1, 2, 3]) for _ in "yx"]}
-        options |= {"first_shift": draw.choice([None, draw.ints(2, -3, 2)]), "metric": draw.choice(["product", "absolute_difference"])}
-    return Case(*both(ops.correlation, stock.correlation, patch_size=patch, **options), [draw.normal(*shape), draw.normal(*shape)])
+        options |= {
+            "padding": draw.ints(4, -1, 2),
+            "dilation_patch": [draw.choice([-2, -1, 1, 2, 3]) for _ in "yx"],
+        }
+        options |= {
+            "first_shift": draw.choice([None, draw.ints(2, -3, 2)]),
+            "metric": draw.choice(["product", "absolute_difference"]),
+        }
+    return Case(
+        *both(ops.correlation, stock.correlation, patch_size=patch, **options),
+        [draw.normal(*shape), draw.normal(*shape)],
+    )
 
 
 def corr_lookup(draw):
-    levels, radius, along_x = draw.size(5 if draw.usual else 3, 2), draw.size(4, 1, 0), draw.random() < 0.3
+    levels, radius, along_x = (
+        draw.size(5 if draw.usual else 3, 2),
+        draw.size(4, 1, 0),
+        draw.random() < 0.3,
+    )
     least = 2 ** (levels - 1)
-    batch, channels, height, width = draw.size(2, 1), draw.size(35, 2), draw.size(18, 3, least), draw.size(37, 3, least)
+    batch, channels, height, width = (
+        draw.size(2, 1),
+        draw.size(35, 2),
+        draw.size(18, 3, least),
+        draw.size(37, 3, least),
+    )
     grid = torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"))
-    coords = (grid + draw.choice([0.3, 2, 12]) * draw.normal(batch, 2, height, width)).float()[:, : 1 if along_x else 2]
+    coords = (grid + draw.choice([0.3, 2, 12]) * draw.normal(batch, 2, height, width)).float()[
+        :, : 1 if along_x else 2
+    ]
 
     def ours(fmap1, fmap2, coords):
         pyramid = ops.corr_pyramid(fmap2, levels, along_x=along_x)
@@ -100,36 +135,54 @@ def corr_lookup(draw):
     def reference(fmap1, fmap2, coords):
         return stock.AllPairs(fmap1, fmap2, levels, radius, along_x)(coords)
 
-    return Case(ours, reference, [draw.normal(batch, channels, height, width) for _ in "ab"], (coords,))
+    return Case(
+        ours, reference, [draw.normal(batch, channels, height, width) for _ in "ab"], (coords,)
+    )
 
 
 def _convolution_operands(draw, sizes, kernel, groups, channels, transposed):
     inner, outer = channels if transposed else channels[::-1]
-    weight = draw.normal(groups * inner, outer, *kernel) / math.sqrt(channels[0] * math.prod(kernel))
+    weight = draw.normal(groups * inner, outer, *kernel) / math.sqrt(
+        channels[0] * math.prod(kernel)
+    )
     bias = [draw.normal(groups * channels[1])] * (draw.random() < 0.6)
     return [3 * draw.normal(draw.size(3, 2), groups * channels[0], *sizes), weight, *bias]
 
 
 def conv_transpose(draw):
     axes, groups = draw.choice([2, 2, 2, 1, 3]), draw.size(3, 2)
-    kernel, stride, dilation = draw.ints(axes, 1, 2 if draw.tiny else 5), draw.ints(axes, 1, 3), draw.ints(axes, 1, 2)
+    kernel, stride, dilation = (
+        draw.ints(axes, 1, 2 if draw.tiny else 5),
+        draw.ints(axes, 1, 3),
+        draw.ints(axes, 1, 2),
+    )
     padding = [draw.randint(0, (size - 1) // 2) for size in kernel]
     channels, sizes = (draw.size(7, 2), draw.size(7, 2)), [draw.size(9, 3) for _ in range(axes)]
     if draw.usual:
-        square = draw.choice([(4, 2, 1), (4, 2, 0), (3, 2, 1), (2, 2, 0), (8, 4, 2), (9, 3, 3), (3, 1, 1)][: 7 if axes < 3 else 4])
+        square = draw.choice(
+            [(4, 2, 1), (4, 2, 0), (3, 2, 1), (2, 2, 0), (8, 4, 2), (9, 3, 3), (3, 1, 1)][
+                : 7 if axes < 3 else 4
+            ]
+        )
         if draw.random() < 0.8:
             kernel, stride, padding, dilation = ([value] * axes for value in (*square, 1))
         channels = draw.choice([(1, 1), (draw.size(40), draw.size(20))])
-        sizes = [draw.size([900, 45, 11][axes - 1], least=[300, 17, 7][axes - 1]) for _ in range(axes)]
+        sizes = [
+            draw.size([900, 45, 11][axes - 1], least=[300, 17, 7][axes - 1]) for _ in range(axes)
+        ]
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     options["output_padding"] = [draw.randrange(step) for step in stride]
     activation = draw.choice([None, "relu", "relu6"])
 
     def reference(*operands):
-        return windows.activate(getattr(functional, f"conv_transpose{axes}d")(*operands, **options), activation)
+        return windows.activate(
+            getattr(functional, f"conv_transpose{axes}d")(*operands, **options), activation
+        )
 
     operands = _convolution_operands(draw, sizes, kernel, groups, channels, True)
-    return Case(functools.partial(ops.conv_transpose, activation=activation, **options), reference, operands)
+    return Case(
+        functools.partial(ops.conv_transpose, activation=activation, **options), reference, operands
+    )
 
 
 def _window(draw, axes):
@@ -137,27 +190,54 @@ def _window(draw, axes):
     most = 2 if draw.tiny or axes > 4 else 3 if axes > 2 else 4
     kernel, dilation = draw.ints(axes, 1, most), [draw.choice([1, 1, 2]) for _ in range(axes)]
     centered = [draw.random() < 0.3 for _ in range(axes)]
-    padding = [0 if centered[at % axes] else draw.randint(0, kernel[at % axes] // 2) for at in range(2 * axes)]
+    padding = [
+        0 if centered[at % axes] else draw.randint(0, kernel[at % axes] // 2)
+        for at in range(2 * axes)
+    ]
     spare = 1 if axes > 4 else draw.size([40, 14, 5, 3][axes - 1], 1)
-    sizes = [step * (size - 1) + 1 + draw.randint(0, spare) for size, step in zip(kernel, dilation, strict=True)]
-    return sizes, kernel, {"stride": draw.ints(axes, 1, 3), "padding": padding, "dilation": dilation, "centered": centered}
+    sizes = [
+        step * (size - 1) + 1 + draw.randint(0, spare)
+        for size, step in zip(kernel, dilation, strict=True)
+    ]
+    return (
+        sizes,
+        kernel,
+        {
+            "stride": draw.ints(axes, 1, 3),
+            "padding": padding,
+            "dilation": dilation,
+            "centered": centered,
+        },
+    )
 
 
 def conv(draw):
-    axes, groups = draw.choice([1, 2, 3, 4, 4, 5, 6][: 5 if draw.tiny or draw.usual else 7]), draw.size(2, 2)
+    axes, groups = (
+        draw.choice([1, 2, 3, 4, 4, 5, 6][: 5 if draw.tiny or draw.usual else 7]),
+        draw.size(2, 2),
+    )
     sizes, kernel, options = _window(draw, axes)
     channels = draw.size(5, 2), draw.size(5, 2)
     if draw.usual:
-        sizes = [draw.size([900, 40, 13, 8][axes - 1], least=[500, 30, 11, 7][axes - 1]) for _ in range(axes)]
+        sizes = [
+            draw.size([900, 40, 13, 8][axes - 1], least=[500, 30, 11, 7][axes - 1])
+            for _ in range(axes)
+        ]
         channels = draw.choice([1, 3, 16, 21]), draw.choice([1, 16, 37])
         options["stride"] = [draw.choice([1, 1, 1, 2]) for _ in range(axes)]
     options |= {"groups": groups, "activation": draw.choice([None, "relu", "relu6"])}
-    return Case(*both(ops.conv, windows.conv, **options), _convolution_operands(draw, sizes, kernel, groups, channels, False))
+    return Case(
+        *both(ops.conv, windows.conv, **options),
+        _convolution_operands(draw, sizes, kernel, groups, channels, False),
+    )
 
 
 def roi_pool(draw):
     x = draw.scores(draw.size(3, 2), draw.size(19, 2), draw.size(23), draw.size(31))
-    convention, scale = draw.choice(["torchvision", "torchvision", "mmcv", "cntk_relative"]), draw.choice([1, 0.25, 1 / 3])
+    convention, scale = (
+        draw.choice(["torchvision", "torchvision", "mmcv", "cntk_relative"]),
+        draw.choice([1, 0.25, 1 / 3]),
+    )
     count = draw.size(200 if draw.usual and convention == "torchvision" else 9, 3)
     corners = draw.uniform_tensor(count, 4) * 1.3 - 0.15
     if convention != "cntk_relative":
@@ -171,7 +251,13 @@ def roi_pool(draw):
     def by_torchvision(x, boxes):
         return torchvision.ops.roi_pool(x.float(), boxes, **options).to(x.dtype)
 
-    return Case(ours, by_torchvision if convention == "torchvision" and not draw.tiny else reference, [x], (boxes,), exact=True)
+    return Case(
+        ours,
+        by_torchvision if convention == "torchvision" and not draw.tiny else reference,
+        [x],
+        (boxes,),
+        exact=True,
+    )
 
 
 def corner_pool(draw):
@@ -186,20 +272,43 @@ def corner_pool(draw):
 
 def _pool(draw, function, **options):
     sizes, kernel, window = _window(draw, draw.randint(1, 4 if draw.tiny else 6))
-    window["ceil_mode"], window["keep_outside_window"] = draw.random() < 0.5, draw.random() < 0.3 and not draw.tiny
+    window["ceil_mode"], window["keep_outside_window"] = (
+        draw.random() < 0.5,
+        draw.random() < 0.3 and not draw.tiny,
+    )
     if draw.usual:
         sizes, kernel = [draw.size(23, least=2), draw.size(45, least=2)], [2, 2]
-        window |= {"stride": kernel, "padding": [0] * 4, "dilation": [1, 1], "centered": [False] * 2, "ceil_mode": False}
+        window |= {
+            "stride": kernel,
+            "padding": [0] * 4,
+            "dilation": [1, 1],
+            "centered": [False] * 2,
+            "ceil_mode": False,
+        }
     x = draw.scores(draw.size(2, 1), draw.size(5, 2), *sizes)
-    return Case(*both(function, windows.pool, kernel_size=kernel, **window, **options), [x], exact=function is ops.max_pool)
+    return Case(
+        *both(function, windows.pool, kernel_size=kernel, **window, **options),
+        [x],
+        exact=function is ops.max_pool,
+    )
 
 
 def max_pool(draw):
-    return _pool(draw, ops.max_pool, return_indices=draw.random() < 0.6, index_scope=draw.choice(["plane", "tensor"]))
+    return _pool(
+        draw,
+        ops.max_pool,
+        return_indices=draw.random() < 0.6,
+        index_scope=draw.choice(["plane", "tensor"]),
+    )
 
 
 def avg_pool(draw):
-    return _pool(draw, ops.avg_pool, count_include_pad=draw.random() < 0.5, divisor_override=draw.choice([None, None, 5]))
+    return _pool(
+        draw,
+        ops.avg_pool,
+        count_include_pad=draw.random() < 0.5,
+        divisor_override=draw.choice([None, None, 5]),
+    )
 
 
 def max_unpool(draw):
@@ -210,15 +319,29 @@ def max_unpool(draw):
     scope = draw.choice(["plane", "tensor"])
     window = {"kernel_size": kernel, "stride": stride, "padding": [0] * 2 * axes}
     x, indices = windows.pool(
-        draw.normal(draw.size(2, 1), draw.size(5, 2), *sizes), dilation=[1] * axes, centered=[False] * axes,
-        ceil_mode=False, keep_outside_window=False, return_indices=True, index_scope=scope, **window,
+        draw.normal(draw.size(2, 1), draw.size(5, 2), *sizes),
+        dilation=[1] * axes,
+        centered=[False] * axes,
+        ceil_mode=False,
+        keep_outside_window=False,
+        return_indices=True,
+        index_scope=scope,
+        **window,
     )
     x = draw.normal(*x.shape)
     if not draw.tiny and draw.random() < 0.5:
         strays = ((draw.uniform_tensor(*x.shape) * 1.4 - 0.2) * indices.max()).long()
-        indices = torch.where(draw.uniform_tensor(*x.shape) < draw.choice([0.005, 0.5]), strays, indices)
+        indices = torch.where(
+            draw.uniform_tensor(*x.shape) < draw.choice([0.005, 0.5]), strays, indices
+        )
     ours = functools.partial(ops.max_unpool, output_size=sizes, index_scope=scope, **window)
-    return Case(ours, functools.partial(windows.unpool, sizes=sizes, index_scope=scope), [x], (indices,), exact=True)
+    return Case(
+        ours,
+        functools.partial(windows.unpool, sizes=sizes, index_scope=scope),
+        [x],
+        (indices,),
+        exact=True,
+    )
 
 
 TABLE = {

@@ -29,23 +29,35 @@ def normalizer(logits, scale_factor, up_kernel, up_group):
     rows, columns = torch.arange(height + 2 * reach)[:, None], torch.arange(width + 2 * reach)
     # Each window holds every class once, so the output for a class is one tap's weight.
     classes = rows % up_kernel * up_kernel + columns % up_kernel
-    features = (classes == torch.arange(taps)[:, None, None]).to(logits).repeat(batch, up_group, 1, 1)
+    features = (
+        (classes == torch.arange(taps)[:, None, None]).to(logits).repeat(batch, up_group, 1, 1)
+    )
     by_class = ops.carafe_logits(features, padded, up_kernel, up_group, scale_factor).float()
     margin = reach * scale_factor
     by_class = by_class[:, :, margin:-margin, margin:-margin].unflatten(1, (up_group, taps))
-    met = torch.stack([classes[i : i + height, j : j + width] for i in range(up_kernel) for j in range(up_kernel)])
-    met = met.repeat_interleave(scale_factor, 1).repeat_interleave(scale_factor, 2).to(logits.device)
+    met = torch.stack(
+        [classes[i : i + height, j : j + width] for i in range(up_kernel) for j in range(up_kernel)]
+    )
+    met = (
+        met.repeat_interleave(scale_factor, 1).repeat_interleave(scale_factor, 2).to(logits.device)
+    )
     return by_class.gather(2, met.expand_as(by_class)).flatten(1, 2)
 
 
 def mnn(x, weight, bias, **attrs):
-    stride, padding, dilation = ([attrs[f"{name}Y"], attrs[f"{name}X"]] for name in ("stride", "pad", "dilate"))
+    stride, padding, dilation = (
+        [attrs[f"{name}Y"], attrs[f"{name}X"]] for name in ("stride", "pad", "dilate")
+    )
     activation = "relu6" if attrs["relu6"] else "relu" if attrs["relu"] else None
-    return ops.conv_transpose(x, weight, bias, stride, padding, attrs["outPads"], attrs["group"], dilation, activation)
+    return ops.conv_transpose(
+        x, weight, bias, stride, padding, attrs["outPads"], attrs["group"], dilation, activation
+    )
 
 
 def onnx_unpool(x, indices, output_shape=None, *, kernel_shape, strides, pads):
-    return ops.max_unpool(x, indices, kernel_shape, strides, pads, output_shape, index_scope="tensor")
+    return ops.max_unpool(
+        x, indices, kernel_shape, strides, pads, output_shape, index_scope="tensor"
+    )
 
 
 def module(kind):
@@ -74,7 +86,9 @@ DIALECTS = {
     ("correlation", "gwcnet"): compat.gwcnet.build_gwc_volume,
     ("correlation", "mmcv"): module(mmcv.Correlation),
     ("correlation", "paddle"): paddle.correlation,
-    ("correlation", "sampler"): module(compat.spatial_correlation_sampler.SpatialCorrelationSampler),
+    ("correlation", "sampler"): module(
+        compat.spatial_correlation_sampler.SpatialCorrelationSampler
+    ),
     ("deconv", "cntk"): lambda x, weight, **attrs: cntk.convolution_transpose(weight, x, **attrs),
     ("deconv", "mnn"): mnn,
     ("deconv", "torch"): ops.conv_transpose,
@@ -82,14 +96,22 @@ DIALECTS = {
     ("pool", "cntk_max"): cntk_pool,
     ("pool", "torch_avg"): ops.avg_pool,
     ("pool", "torch_max"): lambda x, **attrs: ops.max_pool(x, return_indices=True, **attrs),
-    ("roi_pool", "cntk"): lambda x, rois, **attrs: cntk.roipooling(x, rois, cntk.MAX_POOLING, **attrs),
-    ("roi_pool", "cntk_relative"): lambda x, rois, pooledHeight, pooledWidth: cntk.roipooling_relative(x, rois, (pooledHeight, pooledWidth)),
+    ("roi_pool", "cntk"): lambda x, rois, **attrs: cntk.roipooling(
+        x, rois, cntk.MAX_POOLING, **attrs
+    ),
+    ("roi_pool", "cntk_relative"): lambda x, rois, pooledHeight, pooledWidth: (
+        cntk.roipooling_relative(x, rois, (pooledHeight, pooledWidth))
+    ),
     ("roi_pool", "mmcv"): module(mmcv.RoIPool),
     ("roi_pool", "mxnet"): caffe.roi_pooling,
-    ("roi_pool", "onnx"): lambda x, rois, pooled_shape, spatial_scale: ops.roi_pool(x, rois, pooled_shape, spatial_scale, "onnx"),
+    ("roi_pool", "onnx"): lambda x, rois, pooled_shape, spatial_scale: ops.roi_pool(
+        x, rois, pooled_shape, spatial_scale, "onnx"
+    ),
     ("roi_pool", "paddle"): paddle.roi_pool,
     ("roi_pool", "torchvision"): ops.roi_pool,
-    ("unpool", "cntk"): lambda x, source, **attrs: cntk.unpooling(x, source, cntk.MAX_UNPOOLING, **attrs),
+    ("unpool", "cntk"): lambda x, source, **attrs: cntk.unpooling(
+        x, source, cntk.MAX_UNPOOLING, **attrs
+    ),
     ("unpool", "onnx"): onnx_unpool,
     ("unpool", "torch"): ops.max_unpool,
 }
@@ -125,8 +147,14 @@ class Golden:
         """Takes and gives float32, and computes in `dtype`."""
 
         def run(*inputs):
-            features = [x.is_floating_point() and name not in COORDINATES for name, x in zip(self.names, inputs, strict=True)]
-            result = self.dialect(*(x.to(dtype) if cast else x for x, cast in zip(inputs, features, strict=True)), **self.attrs)
+            features = [
+                x.is_floating_point() and name not in COORDINATES
+                for name, x in zip(self.names, inputs, strict=True)
+            ]
+            result = self.dialect(
+                *(x.to(dtype) if cast else x for x, cast in zip(inputs, features, strict=True)),
+                **self.attrs,
+            )
             return (result[0].float(), result[1]) if isinstance(result, tuple) else result.float()
 
         return run

@@ -11,6 +11,7 @@ import trt_plugins
 from support import nodes, tensorrt_host
 from support.compare import as_list
 from trt_plugins import native
+from trt_plugins.ops import _eager
 from trt_plugins.runtime.session import CPU, CUDA
 
 
@@ -27,7 +28,11 @@ class Function(torch.nn.Module):
 def providers(device):
     if device == "cuda" and CUDA not in onnxruntime.get_available_providers():
         pytest.skip("needs onnxruntime-gpu")
-    return [(CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})] if device == "cuda" else [CPU]
+    return (
+        [(CUDA, {"use_tf32": 0, "cudnn_conv_algo_search": "HEURISTIC"})]
+        if device == "cuda"
+        else [CPU]
+    )
 
 
 def session(model, device="cpu", options=None):
@@ -41,7 +46,10 @@ def session(model, device="cpu", options=None):
 
 
 def run_session(opened, inputs):
-    feed = {info.name: x.detach().cpu().numpy() for info, x in zip(opened.get_inputs(), inputs, strict=True)}
+    feed = {
+        info.name: x.detach().cpu().numpy()
+        for info, x in zip(opened.get_inputs(), inputs, strict=True)
+    }
     return [torch.from_numpy(y) for y in opened.run(None, feed)]
 
 
@@ -52,27 +60,46 @@ def legacy_export(function, inputs, **options):
 
 
 def plugin_nodes(model):
-    model = model if isinstance(model, onnx.ModelProto) else onnx.load(model)
+    model = (
+        model if isinstance(model, onnx.ModelProto) else onnx.load(model, load_external_data=False)
+    )
     return [node.op_type for node in model.graph.node if node.domain == native.DOMAIN]
 
 
-def node_model(call, **overrides):
+def node_model(call):
     """A model of one node with free shapes, made without any of the product's checks."""
     helper, op = onnx.helper, native.op_table()[call.op]
-    inputs = [helper.make_tensor_value_info(f"x{at}", native.TYPE_CODES.get(dtype, 6), None) for at, (dtype, _) in enumerate(call.types())]
-    codes = [inputs[0].type.tensor_type.elem_type, onnx.TensorProto.INT64][: 1 + call.attributes.get("with_indices", 0)]
+    inputs = [
+        helper.make_tensor_value_info(f"x{at}", native.TYPE_CODES.get(dtype, 6), None)
+        for at, (dtype, _) in enumerate(call.types())
+    ]
+    codes = [inputs[0].type.tensor_type.elem_type, onnx.TensorProto.INT64][
+        : 1 + (call.attributes.get("with_indices") == 1)
+    ]
     outputs = [helper.make_tensor_value_info(f"y{at}", code, None) for at, code in enumerate(codes)]
-    attributes = {name: value for name, value in call.attributes.items() if value != ()} | native.NODE_IDENTITY | overrides
-    node = helper.make_node(op.name, [x.name for x in inputs], [y.name for y in outputs], domain=native.DOMAIN, **attributes)
+    attributes = (
+        native.NODE_IDENTITY | {name: value for name, value in call.attributes.items() if value != ()}
+    )
+    node = helper.make_node(
+        op.name,
+        [x.name for x in inputs],
+        [y.name for y in outputs],
+        domain=native.DOMAIN,
+        **attributes,
+    )
     opsets = [helper.make_opsetid("", 18), helper.make_opsetid(native.DOMAIN, 1)]
-    return helper.make_model(helper.make_graph([node], op.name, inputs, outputs), opset_imports=opsets, ir_version=9)
+    return helper.make_model(
+        helper.make_graph([node], op.name, inputs, outputs), opset_imports=opsets, ir_version=9
+    )
 
 
 def build_layer(call, least=None):
     """By default every size but the second is symbolic, over a range that ends at the call's."""
     creator = tensorrt_host.creators(call.inputs[0].device.type)[call.op]
     least = least or [
-        native.TensorType(dtype, tuple(size if axis == 1 else size - 1 for axis, size in enumerate(shape)))
+        native.TensorType(
+            dtype, tuple(size if axis == 1 else size - 1 for axis, size in enumerate(shape))
+        )
         for dtype, shape in call.types()
     ]
     return tensorrt_host.Layer(creator, call.attributes, least, call.types())
@@ -100,7 +127,9 @@ def in_pytorch(function, inputs):
 
 
 def in_onnxruntime(function, inputs):
-    model = legacy_export(function, [x.cpu() for x in inputs], input_names=[f"x{at}" for at in range(len(inputs))])
+    model = legacy_export(
+        function, [x.cpu() for x in inputs], input_names=[f"x{at}" for at in range(len(inputs))]
+    )
     onnx.checker.check_model(model)
     used = [inputs[int(info.name[1:])] for info in model.graph.input]
     return run_session(session(model, inputs[0].device.type), used)
@@ -112,3 +141,15 @@ def in_tensorrt_host(function, inputs):
 
 
 HOSTS = {"pytorch": in_pytorch, "onnxruntime": in_onnxruntime, "tensorrt_host": in_tensorrt_host}
+
+
+def opened(host, call):
+    """A function that runs calls with this one's attributes and types, on one session or context."""
+    if host == "pytorch":
+        return lambda other: _eager.run(other.op, tuple(other.attributes.items()), other.inputs)
+    if host == "onnxruntime":
+        kept = session(node_model(call), call.inputs[0].device.type)
+        return lambda other: run_session(kept, other.inputs)
+    layer = build_layer(call)
+    context = tensorrt_host.Context(layer.creator, layer.state)
+    return lambda other: enqueue(layer, context, other)

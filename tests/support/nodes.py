@@ -36,7 +36,11 @@ class NodeCall:
 def routed(run):
     """Sends every native call from PyTorch to run(NodeCall)."""
     return mock.patch.object(
-        _eager, "run", lambda op, attributes, inputs: run(NodeCall(op, dict(attributes), [x.detach().contiguous() for x in inputs]))
+        _eager,
+        "run",
+        lambda op, attributes, inputs: run(
+            NodeCall(op, dict(attributes), [x.detach().contiguous() for x in inputs])
+        ),
     )
 
 
@@ -68,23 +72,36 @@ class Guarded:
     def __init__(self, shape, dtype, device, offset=0):
         self.start = GUARD_BYTES + offset * dtype.itemsize
         self.end = self.start + math.prod(shape) * dtype.itemsize
-        self.memory = torch.full((self.end + GUARD_BYTES,), POISON, dtype=torch.uint8, device=device)
+        self.memory = torch.full(
+            (self.end + GUARD_BYTES,), POISON, dtype=torch.uint8, device=device
+        )
         self.tensor = self.memory[self.start : self.end].view(dtype).view(shape)
 
     def intact(self):
-        return bool((torch.cat([self.memory[: self.start], self.memory[self.end :]]) == POISON).all())
+        return bool(
+            (torch.cat([self.memory[: self.start], self.memory[self.end :]]) == POISON).all()
+        )
 
 
 def run_guarded(call, kernel="", offset=0, threads=1):
     device = call.inputs[0].device
-    plan = native.Plan(native.Node(call.op, call.attributes), call.types(), device.type == "cuda", kernel)
+    plan = native.Plan(
+        native.Node(call.op, call.attributes), call.types(), device.type == "cuda", kernel
+    )
     inputs = [Guarded(x.shape, x.dtype, device, offset) for x in call.inputs]
-    outputs = [Guarded(shape, getattr(torch, dtype), device, offset) for dtype, shape in plan.outputs]
+    outputs = [
+        Guarded(shape, getattr(torch, dtype), device, offset) for dtype, shape in plan.outputs
+    ]
     workspace = Guarded((plan.workspace_bytes,), torch.uint8, device)
     for buffer, x in zip(inputs, call.inputs, strict=True):
         buffer.tensor.copy_(x)
     stream = torch.cuda.current_stream().cuda_stream if plan.cuda else 0
-    plan.run([buffer.tensor.data_ptr() for buffer in inputs + outputs], stream, workspace.tensor.data_ptr(), threads)
+    plan.run(
+        [buffer.tensor.data_ptr() for buffer in inputs + outputs],
+        stream,
+        workspace.tensor.data_ptr(),
+        threads,
+    )
     assert all(buffer.intact() for buffer in [*inputs, *outputs, workspace]), f"stray write: {call}"
     return [buffer.tensor for buffer in outputs]
 
@@ -94,7 +111,11 @@ def grown(call, step):
     types = []
     for at, (dtype, shape) in enumerate(call.types()):
         name = native.op_table()[call.op].input(at).name
-        factor = call.attributes["scale"] if name == "masks" and not call.attributes.get("from_logits") else 1
+        factor = (
+            call.attributes["scale"]
+            if name == "masks" and not call.attributes.get("from_logits")
+            else 1
+        )
         if name == "boxes":
             shape = (shape[0] + step, 5)
         elif name not in ("weight", "bias"):

@@ -28,7 +28,12 @@ class Desc(ctypes.Structure):
 
 
 class Field(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.c_void_p), ("type", ctypes.c_int32), ("length", ctypes.c_int32))
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("data", ctypes.c_void_p),
+        ("type", ctypes.c_int32),
+        ("length", ctypes.c_int32),
+    )
 
 
 class Fields(ctypes.Structure):
@@ -36,7 +41,13 @@ class Fields(ctypes.Structure):
 
     def read(self):
         return [
-            (field.name.decode(), field.type, ctypes.string_at(field.data, field.length * FIELD_SIZES[field.type]) if field.data else b"")
+            (
+                field.name.decode(),
+                field.type,
+                ctypes.string_at(field.data, field.length * FIELD_SIZES[field.type])
+                if field.data
+                else b"",
+            )
             for field in self.fields[: self.count]
         ]
 
@@ -45,7 +56,10 @@ class Report(ctypes.Structure):
     _fields_ = (
         ("layer", ctypes.c_void_p),
         ("workspace", ctypes.c_size_t),
-        *((name, ctypes.c_int32) for name in ("outputs", "combinations", "tactics", "first_tactic", "combination_limit")),
+        *(
+            (name, ctypes.c_int32)
+            for name in ("outputs", "combinations", "tactics", "first_tactic", "combination_limit")
+        ),
         ("identity", ctypes.c_char * 256),
         ("cache_id", ctypes.c_char * 1024),
         ("metadata", ctypes.c_char * 1024),
@@ -64,10 +78,16 @@ def host():
 @functools.cache
 def creators(device):
     """The library's own for CUDA, and the same adapter on the CPU kernels otherwise."""
-    get, count = native.library().getCreators if device == "cuda" else host().host_cpu_creators, ctypes.c_int32()
+    get, count = (
+        native.library().getCreators if device == "cuda" else host().host_cpu_creators,
+        ctypes.c_int32(),
+    )
     get.restype = ctypes.POINTER(ctypes.c_void_p)
     first = get(ctypes.byref(count))
-    return {host().host_creator_name(creator).decode(): creator for creator in map(ctypes.c_void_p, first[: count.value])}
+    return {
+        host().host_creator_name(creator).decode(): creator
+        for creator in map(ctypes.c_void_p, first[: count.value])
+    }
 
 
 def check(failure):
@@ -93,8 +113,10 @@ def with_fields(fields, call):
     """Field data is temporary, so it is wiped as soon as the call returns."""
     buffers = [ctypes.create_string_buffer(data, len(data)) for _, _, data in fields]
     listed = (Field * len(fields))(
-        *((name.encode(), ctypes.addressof(buffer), kind, len(data) // FIELD_SIZES.get(kind, 1))
-          for (name, kind, data), buffer in zip(fields, buffers, strict=True))
+        *(
+            (name.encode(), ctypes.addressof(buffer), kind, len(data) // FIELD_SIZES.get(kind, 1))
+            for (name, kind, data), buffer in zip(fields, buffers, strict=True)
+        )
     )
     failure = call(ctypes.byref(Fields(len(fields), listed)))
     for buffer in buffers:
@@ -103,26 +125,40 @@ def with_fields(fields, call):
 
 
 def descs(types):
-    return (Desc * len(types))(*((len(shape), tuple(shape), DATA_TYPES[dtype], 0, 1.0) for dtype, shape in types))
+    return (Desc * len(types))(
+        *((len(shape), tuple(shape), DATA_TYPES[dtype], 0, 1.0) for dtype, shape in types)
+    )
 
 
 class Layer:
-    """A plugin after its build phase, for inputs from `least` to `most`."""
+    """A plugin after its build phase, from attributes or fields, for a range of inputs."""
 
     def __init__(self, creator, attributes, least, most):
         self.creator, self.report, self.state = creator, Report(), []
-        store = ctypes.CFUNCTYPE(None, ctypes.POINTER(Fields))(lambda fields: self.state.extend(fields.contents.read()))
+        store = ctypes.CFUNCTYPE(None, ctypes.POINTER(Fields))(
+            lambda fields: self.state.extend(fields.contents.read())
+        )
         arguments = descs(least), descs(most), len(least), store, ctypes.byref(self.report)
-        with_fields(parser_fields(creator, attributes), lambda fields: host().host_build(creator, fields, *arguments))
+        fields = parser_fields(creator, attributes) if isinstance(attributes, dict) else attributes
+        with_fields(fields,
+            lambda fields: host().host_build(creator, fields, *arguments),
+        )
 
     def __del__(self):
         host().host_destroy_layer(ctypes.c_void_p(self.report.layer))
 
     def outputs(self, inputs):
         """By the symbolic shapes that the plugin gave."""
-        outputs, names = (Desc * self.report.outputs)(), {code: name for name, code in DATA_TYPES.items()}
-        check(host().host_describe_outputs(ctypes.c_void_p(self.report.layer), descs(inputs), outputs))
-        return [native.TensorType(names[desc.type], tuple(desc.sizes[: desc.rank])) for desc in outputs]
+        outputs, names = (
+            (Desc * self.report.outputs)(),
+            {code: name for name, code in DATA_TYPES.items()},
+        )
+        check(
+            host().host_describe_outputs(ctypes.c_void_p(self.report.layer), descs(inputs), outputs)
+        )
+        return [
+            native.TensorType(names[desc.type], tuple(desc.sizes[: desc.rank])) for desc in outputs
+        ]
 
 
 class Context:
@@ -130,7 +166,10 @@ class Context:
 
     def __init__(self, creator, state, tactic=0):
         self.handle = ctypes.c_void_p()
-        with_fields(state, lambda fields: host().host_attach(creator, fields, tactic, ctypes.byref(self.handle)))
+        with_fields(
+            state,
+            lambda fields: host().host_attach(creator, fields, tactic, ctypes.byref(self.handle)),
+        )
 
     def __del__(self):
         host().host_destroy_context(self.handle)
@@ -138,4 +177,14 @@ class Context:
     def enqueue(self, inputs, outputs, addresses, workspace=0, stream=0, announce=True):
         buffers = (ctypes.c_void_p * len(addresses))(*addresses)
         pointers = ctypes.c_void_p(workspace), ctypes.c_void_p(stream)
-        check(host().host_enqueue(self.handle, descs([*inputs, *outputs]), len(inputs), len(outputs), buffers, *pointers, announce))
+        check(
+            host().host_enqueue(
+                self.handle,
+                descs([*inputs, *outputs]),
+                len(inputs),
+                len(outputs),
+                buffers,
+                *pointers,
+                announce,
+            )
+        )

@@ -32,10 +32,15 @@ def disagreement(original: Any, ours: Any) -> str | None:
         finite = wanted.isfinite()
         if not finite.any():
             continue
-        error, largest = (got[finite].double() - wanted[finite]).abs().max(), wanted[finite].abs().max()
+        error, largest = (
+            (got[finite].double() - wanted[finite]).abs().max(),
+            wanted[finite].abs().max(),
+        )
         tolerance = max(_TOLERANCES.get(x.dtype, _FLOAT32_TOLERANCE) for x in (got, wanted))
         if not error <= tolerance * largest:
-            return f"it differs from ours by {float(error):.3g}, on values up to {float(largest):.3g}"
+            return (
+                f"it differs from ours by {float(error):.3g}, on values up to {float(largest):.3g}"
+            )
     return None
 
 
@@ -53,7 +58,8 @@ class Scrambler:
     def arguments(self, arguments: Sequence[Any], coordinates: Sequence[int] = ()) -> list[Any]:
         """Positions on a map move off the whole numbers. Boxes stay as they are."""
         return [
-            self.like(x) if at not in coordinates else x + self.like(x) if x.dim() == 4 else x for at, x in enumerate(arguments)
+            self.like(x) if at not in coordinates else x + self.like(x) if x.dim() == 4 else x
+            for at, x in enumerate(arguments)
         ]
 
     def block(self, block: Any) -> Any:
@@ -82,4 +88,9 @@ def judge(trials: Sequence[tuple[Callable[[], Any], Callable[[], Any]]]) -> Verd
         if reason := disagreement(expected, actual):
             return Verdict(False, reason)
         compared = True
-    return Verdict(True, "checked against the original" if compared else f"unchecked, since the original cannot run here ({failure})")
+    return Verdict(
+        True,
+        "checked against the original"
+        if compared
+        else f"unchecked, since the original cannot run here ({failure})",
+    )

@@ -49,29 +49,42 @@ def _applies(rule: Rule, value: Any) -> bool:
     if rule.method is None:
         return not isinstance(value, type) and _accepts(rule.replacement, value)
     methods = [getattr(value, name, None) for name in filter(None, (rule.setup, rule.method))]
-    return isinstance(value, type) and all(map(inspect.isfunction, methods)) and _accepts(rule.replacement, methods[0])  # type: ignore[arg-type]
+    return (
+        isinstance(value, type)
+        and all(map(inspect.isfunction, methods))
+        and _accepts(rule.replacement, methods[0])
+    )  # type: ignore[arg-type]
 
 
 def _globals(model: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), types.ModuleType) and name.partition(".")[0] not in ("torch", "trt_plugins"):
+        if issubclass(type(module), types.ModuleType) and name.partition(".")[0] not in (
+            "torch",
+            "trt_plugins",
+        ):
             yield from ((module, key, value) for key, value in list(vars(module).items()))
     # Classes that were defined inside a function, and the bases that a subclass may call.
-    yield from ((None, kind.__name__, kind) for module in model.modules() for kind in type(module).__mro__)
+    yield from (
+        (None, kind.__name__, kind) for module in model.modules() for kind in type(module).__mro__
+    )
 
 
 def find_targets(model: torch.nn.Module) -> list[Target]:
     names, targets = {rule.name for rule in RULES}, {}
     for module, key, value in _globals(model):
         # type() rather than isinstance(), which would wake lazy proxies.
-        if type(value) not in (types.FunctionType, types.MethodType) and not issubclass(type(value), type):
+        if type(value) not in (types.FunctionType, types.MethodType) and not issubclass(
+            type(value), type
+        ):
             continue
         named = _autograd_class(value) or value
         known = {key, getattr(named, "__name__", key)} & names
         if not known or str(named.__module__).partition(".")[0] == "trt_plugins":
             continue
         if value not in targets:
-            targets[value] = Target(value, [rule for rule in RULES if rule.name in known and _applies(rule, value)], [])
+            targets[value] = Target(
+                value, [rule for rule in RULES if rule.name in known and _applies(rule, value)], []
+            )
         if module is not None:
             targets[value].places.append((module, key))
     return list(targets.values())

@@ -31,22 +31,41 @@ class Rule:
 
 
 def _sampler(self: Any, a: Tensor, b: Tensor) -> Tensor:
-    settings = (getattr(self, name, 1) for name in ("kernel_size", "patch_size", "stride", "padding", "dilation", "dilation_patch"))
+    settings = (
+        getattr(self, name, 1)
+        for name in ("kernel_size", "patch_size", "stride", "padding", "dilation", "dilation_patch")
+    )
     return spatial_correlation_sampler.spatial_correlation_sample(a, b, *settings)
 
 
-def _sample(a: Tensor, b: Tensor, kernel: Any, patch: Any, stride: Any, padding: Any, dilation: Any, step: Any, *_: Any) -> Tensor:
+def _sample(
+    a: Tensor,
+    b: Tensor,
+    kernel: Any,
+    patch: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    step: Any,
+    *_: Any,
+) -> Tensor:
     """Pure-PyTorch copies add arguments, such as a chunk size, that do not change the result."""
-    return spatial_correlation_sampler.spatial_correlation_sample(a, b, kernel, patch, stride, padding, dilation, step)
+    return spatial_correlation_sampler.spatial_correlation_sample(
+        a, b, kernel, patch, stride, padding, dilation, step
+    )
 
 
 def _carafe_by_unfold(self: Any, x: Tensor) -> Tensor:
     kernel = self.unfold.kernel_size
-    return ops.carafe_logits(x, self.enc(self.comp(x)), kernel if isinstance(kernel, int) else kernel[0], 1, self.scale)
+    return ops.carafe_logits(
+        x, self.enc(self.comp(x)), kernel if isinstance(kernel, int) else kernel[0], 1, self.scale
+    )
 
 
 def _carafe_by_matmul(self: Any, x: Tensor) -> Tensor:
-    return self.out(ops.carafe_logits(x, self.encoder(self.down(x)), self.kernel_size, 1, self.up_factor))
+    return self.out(
+        ops.carafe_logits(x, self.encoder(self.down(x)), self.kernel_size, 1, self.up_factor)
+    )
 
 
 def _mmcv_carafe(self: Any, features: Tensor, masks: Tensor) -> Tensor:
@@ -57,7 +76,9 @@ def _raft(self: Any, fmap1: Tensor, fmap2: Tensor, num_levels: int, radius: int)
     return raft.CorrBlock(fmap1, fmap2, num_levels, radius)
 
 
-def _raft_stereo(self: Any, fmap1: Tensor, fmap2: Tensor, num_levels: int, radius: int) -> raft.CorrBlock1D:
+def _raft_stereo(
+    self: Any, fmap1: Tensor, fmap2: Tensor, num_levels: int, radius: int
+) -> raft.CorrBlock1D:
     return raft.CorrBlock1D(fmap1, fmap2, num_levels, radius)
 
 
@@ -73,11 +94,40 @@ RULES: list[Rule] = [
     Rule("carafe_naive", ops.carafe, None),
     Rule("CARAFE", _mmcv_carafe, attributes=_MMCV_CARAFE),
     Rule("CARAFENaive", _mmcv_carafe, attributes=_MMCV_CARAFE),
-    Rule("CARAFEPack", mmcv.CARAFEPack.forward, attributes=("channel_compressor", "content_encoder", "up_kernel", "up_group", "scale_factor")),
+    Rule(
+        "CARAFEPack",
+        mmcv.CARAFEPack.forward,
+        attributes=(
+            "channel_compressor",
+            "content_encoder",
+            "up_kernel",
+            "up_group",
+            "scale_factor",
+        ),
+    ),
     Rule("CARAFE", _carafe_by_unfold, attributes=("comp", "enc", "unfold", "scale")),
-    Rule("CARAFE", _carafe_by_matmul, attributes=("down", "encoder", "out", "kernel_size", "up_factor")),
-    Rule("Correlation", mmcv.Correlation.forward, attributes=("kernel_size", "max_displacement", "stride", "padding", "dilation", "dilation_patch")),
-    Rule("Correlation", flownet2.Correlation.forward, attributes=("pad_size", "kernel_size", "max_displacement", "stride1", "stride2")),
+    Rule(
+        "CARAFE",
+        _carafe_by_matmul,
+        attributes=("down", "encoder", "out", "kernel_size", "up_factor"),
+    ),
+    Rule(
+        "Correlation",
+        mmcv.Correlation.forward,
+        attributes=(
+            "kernel_size",
+            "max_displacement",
+            "stride",
+            "padding",
+            "dilation",
+            "dilation_patch",
+        ),
+    ),
+    Rule(
+        "Correlation",
+        flownet2.Correlation.forward,
+        attributes=("pad_size", "kernel_size", "max_displacement", "stride1", "stride2"),
+    ),
     Rule("SpatialCorrelationSampler", _sampler, attributes=_SAMPLER),
     Rule("IterSpatialCorrelationSampler", _sampler, attributes=_SAMPLER),
     Rule("spatial_correlation_sample", _sample, None),
@@ -85,8 +135,20 @@ RULES: list[Rule] = [
     Rule("build_gwc_volume", gwcnet.build_gwc_volume, None),
     Rule("CorrBlock", _raft, "__call__", setup="__init__", coordinates=(0,)),
     Rule("CorrBlock1D", _raft_stereo, "__call__", setup="__init__", coordinates=(0,)),
-    Rule("CorrBlock", _torchvision_raft, "index_pyramid", ("num_levels", "radius"), "build_pyramid", (0,)),
-    Rule("RoIPool", mmcv.RoIPool.forward, attributes=("output_size", "spatial_scale"), coordinates=(1,)),
+    Rule(
+        "CorrBlock",
+        _torchvision_raft,
+        "index_pyramid",
+        ("num_levels", "radius"),
+        "build_pyramid",
+        (0,),
+    ),
+    Rule(
+        "RoIPool",
+        mmcv.RoIPool.forward,
+        attributes=("output_size", "spatial_scale"),
+        coordinates=(1,),
+    ),
     Rule("RoIPoolFunction", mmcv.roi_pool, None, coordinates=(1,)),
     Rule("CornerPool", lambda self, x: ops.corner_pool(x, self.mode), attributes=("mode",)),
 ]

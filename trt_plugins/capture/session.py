@@ -35,7 +35,9 @@ class _Prepared:
     ours: Callable[..., Any] | None
 
 
-def _in_order(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def _in_order(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Any]:
     bound = discovery.signature_of(function).bind(*args, **kwargs)
     bound.apply_defaults()
     return [*bound.args, *bound.kwargs.values()]
@@ -44,7 +46,11 @@ def _in_order(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[st
 class Capture:
     def __init__(self, model: torch.nn.Module, deconv: str | None) -> None:
         """`deconv` is None for an export, which checks every call and then replays them."""
-        self._targets, self._deconv, self._exporting = discovery.find_targets(model), deconv, deconv is None
+        self._targets, self._deconv, self._exporting = (
+            discovery.find_targets(model),
+            deconv,
+            deconv is None,
+        )
         self._verdicts: dict[Site, Verdict] = {}
         self._checked_calls: collections.Counter[Site] = collections.Counter()
         self._replaced_calls: collections.Counter[Site] = collections.Counter()
@@ -61,10 +67,16 @@ class Capture:
             undo.callback(self._prepared.clear)
             for target in self._targets:
                 for owner, name, value in self._patches(target):
-                    restore = (setattr, owner, name, vars(owner)[name]) if name in vars(owner) else (delattr, owner, name)
+                    restore = (
+                        (setattr, owner, name, vars(owner)[name])
+                        if name in vars(owner)
+                        else (delattr, owner, name)
+                    )
                     undo.callback(*restore)  # type: ignore[arg-type]
                     setattr(owner, name, value)
-            undo.enter_context(Functions(self._choose_function, self._deconv, self._exporting and not checking))
+            undo.enter_context(
+                Functions(self._choose_function, self._deconv, self._exporting and not checking)
+            )
             yield
 
     def _patches(self, target: discovery.Target) -> Iterator[tuple[Any, str, Any]]:
@@ -78,13 +90,23 @@ class Capture:
             assert method is not None
             original = getattr(subject, method)
             if setup is None:
-                yield subject, method, self._intercept(original, functools.partial(self._call, target))
+                yield (
+                    subject,
+                    method,
+                    self._intercept(original, functools.partial(self._call, target)),
+                )
                 continue
             first = getattr(subject, setup)
             yield subject, setup, self._intercept(first, functools.partial(self._set_up, target))
-            yield subject, method, self._intercept(original, functools.partial(self._use, target, first))
+            yield (
+                subject,
+                method,
+                self._intercept(original, functools.partial(self._use, target, first)),
+            )
 
-    def _intercept(self, original: Callable[..., Any], handle: Callable[..., Any]) -> Callable[..., Any]:
+    def _intercept(
+        self, original: Callable[..., Any], handle: Callable[..., Any]
+    ) -> Callable[..., Any]:
         @functools.wraps(original)
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             run = functools.partial(original, *args, **kwargs)
@@ -104,7 +126,9 @@ class Capture:
 
     def _choose(self, site: Site, original: Run, ours: Run, trials: Trials) -> Any:
         verdict = self._verdicts.get(site)
-        if (verdict is None and not self._exporting) or (self._checking and (verdict is None or verdict.replace)):
+        if (verdict is None and not self._exporting) or (
+            self._checking and (verdict is None or verdict.replace)
+        ):
             with self._pause(), torch.no_grad(), _operator.watching(self._ops[site]):
                 verdict = self._verdicts[site] = checks.judge(trials())
         if verdict is None or not verdict.replace:
@@ -123,16 +147,28 @@ class Capture:
         def values(run: Run) -> Run:
             return lambda: result[0] if isinstance(result := run(), tuple) else result
 
-        return original() if self._paused else self._choose((label, None), original, ours, lambda: [(values(original), values(ours))])
+        return (
+            original()
+            if self._paused
+            else self._choose(
+                (label, None), original, ours, lambda: [(values(original), values(ours))]
+            )
+        )
 
     def _rule_for(self, target: discovery.Target, block: Any, two_steps: bool) -> Rule | None:
         for rule in target.rules:
-            if bool(rule.setup) == two_steps and all(hasattr(block, name) for name in rule.attributes):
+            if bool(rule.setup) == two_steps and all(
+                hasattr(block, name) for name in rule.attributes
+            ):
                 return rule
-        self._verdicts[target.label, None] = Verdict(False, "it has a known name, but not that block's attributes")
+        self._verdicts[target.label, None] = Verdict(
+            False, "it has a known name, but not that block's attributes"
+        )
         return None
 
-    def _call(self, target: discovery.Target, original: Callable[..., Any], run: Run, arguments: list[Any]) -> Any:
+    def _call(
+        self, target: discovery.Target, original: Callable[..., Any], run: Run, arguments: list[Any]
+    ) -> Any:
         blocks = arguments[: isinstance(target.subject, type)]
         rule = self._rule_for(target, blocks[0] if blocks else None, False)
         if rule is None:
@@ -141,12 +177,25 @@ class Capture:
 
         def trials() -> list[tuple[Run, Run]]:
             scrambler = checks.Scrambler()
-            other = [*map(scrambler.block, blocks), *scrambler.arguments(arguments[len(blocks) :], rule.coordinates)]
+            other = [
+                *map(scrambler.block, blocks),
+                *scrambler.arguments(arguments[len(blocks) :], rule.coordinates),
+            ]
             return [(run, ours), (lambda: original(*other), lambda: rule.replacement(*other))]
 
-        return self._choose((target.label, id(blocks[0]) if blocks and isinstance(blocks[0], torch.nn.Module) else None), run, ours, trials)
+        return self._choose(
+            (
+                target.label,
+                id(blocks[0]) if blocks and isinstance(blocks[0], torch.nn.Module) else None,
+            ),
+            run,
+            ours,
+            trials,
+        )
 
-    def _set_up(self, target: discovery.Target, _: Callable[..., Any], run: Run, arguments: list[Any]) -> None:
+    def _set_up(
+        self, target: discovery.Target, _: Callable[..., Any], run: Run, arguments: list[Any]
+    ) -> None:
         block, verdict = arguments[0], self._verdicts.get((target.label, None))
         rule = self._rule_for(target, block, True)
         if rule is None:
@@ -157,7 +206,14 @@ class Capture:
         if self._checking or verdict is None or not verdict.replace:
             run()
 
-    def _use(self, target: discovery.Target, setup: Callable[..., Any], original: Callable[..., Any], run: Run, arguments: list[Any]) -> Any:
+    def _use(
+        self,
+        target: discovery.Target,
+        setup: Callable[..., Any],
+        original: Callable[..., Any],
+        run: Run,
+        arguments: list[Any],
+    ) -> Any:
         block, *inputs = arguments
         if id(block) not in self._prepared:
             return run()
@@ -170,7 +226,11 @@ class Capture:
 
         def trials() -> list[tuple[Run, Run]]:
             scrambler = checks.Scrambler()
-            other, first, second = scrambler.block(block), scrambler.arguments(prepared.arguments), scrambler.arguments(inputs, rule.coordinates)
+            other, first, second = (
+                scrambler.block(block),
+                scrambler.arguments(prepared.arguments),
+                scrambler.arguments(inputs, rule.coordinates),
+            )
 
             def both_steps() -> Any:
                 setup(other, *first)
@@ -187,7 +247,9 @@ class Capture:
     def require_in(self, op_types: set[str]) -> None:
         """Raises unless every replacement of the check also reached the exported graph."""
         for site, count in self._checked_calls.items():
-            if self._verdicts[site].replace and (self._replaced_calls[site] < count or not self._ops[site] <= op_types):
+            if self._verdicts[site].replace and (
+                self._replaced_calls[site] < count or not self._ops[site] <= op_types
+            ):
                 raise PluginError(
                     f"{site[0]} was captured as {', '.join(sorted(self._ops[site]))}, but is missing from the exported graph. "
                     "The model takes another path while it is exported, or no output depends on that call."
@@ -198,7 +260,9 @@ class Capture:
         replaced, kept = collections.Counter[str](), collections.Counter[str]()
         for site, verdict in self._verdicts.items():
             if verdict.replace:
-                replaced[f"{site[0]} by {', '.join(sorted(self._ops[site]))}, {verdict.reason}"] += self._checked_calls[site]
+                replaced[
+                    f"{site[0]} by {', '.join(sorted(self._ops[site]))}, {verdict.reason}"
+                ] += self._checked_calls[site]
             else:
                 kept[f"{site[0]}: {verdict.reason}"] += 1
         return [f"{count} x {text}" for text, count in replaced.items()], list(kept)

@@ -11,11 +11,15 @@ from trt_plugins.errors import PluginError, first_line
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits with 0 on success, 1 on a mismatch or a failed check, and 2 on bad input."""
-    parser = argparse.ArgumentParser(prog="trt-plugins", description="Export, build and check models with trt_plugins nodes.")
+    parser = argparse.ArgumentParser(
+        prog="trt-plugins", description="Export, build and check models with trt_plugins nodes."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for module in (export, convert, build, verify, bench, doctor, path):
-        command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     parsed = parser.parse_args(arguments)

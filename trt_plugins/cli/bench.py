@@ -11,13 +11,18 @@ from trt_plugins.runtime import runtimes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model")
-    parser.add_argument("other", nargs="?", help="a file with the same inputs, such as a portable export")
+    parser.add_argument(
+        "other", nargs="?", help="a file with the same inputs, such as a portable export"
+    )
     _options.add_inputs(parser)
     parser.add_argument("--seconds", type=float, default=1.0, help="how long to time each")
 
 
 def run(parsed: argparse.Namespace) -> int:
-    feed, paths = _options.inputs_for(parsed.model, parsed), list(filter(None, (parsed.model, parsed.other)))
+    feed, paths = (
+        _options.inputs_for(parsed.model, parsed),
+        list(filter(None, (parsed.model, parsed.other))),
+    )
     for path in paths:
         names = [info.name for info in graphs.graph_inputs(files.load_model(path, weights=False))]
         if set(names) != set(feed):
@@ -26,7 +31,11 @@ def run(parsed: argparse.Namespace) -> int:
 
     failed = False
     for runtime, missing in runtimes.survey().items():
-        print(f"{runtime}: skipped, {missing}" if missing else f"{runtime}{', with copies to and from the GPU' * (runtime == runtimes.ENGINE)}:")
+        print(
+            f"{runtime}: skipped, {missing}"
+            if missing
+            else f"{runtime}{', with copies to and from the GPU' * (runtime == runtimes.ENGINE)}:"
+        )
         times: list[float] = []
         for path in () if missing else paths:
             try:
@@ -35,5 +44,8 @@ def run(parsed: argparse.Namespace) -> int:
                 print(f"  {path}: FAILED, {first_line(error)}")
                 failed = True
                 continue
-            print(f"  {path}: {times[-1]:.3f} ms" + (f", {times[1] / times[0]:.2f} times the first" if len(times) > 1 else ""))
+            print(
+                f"  {path}: {times[-1]:.3f} ms"
+                + (f", {times[1] / times[0]:.2f} times the first" if len(times) > 1 else "")
+            )
     return int(failed)

@@ -10,7 +10,16 @@ from trt_plugins import __version__, native
 from trt_plugins.errors import PluginError, first_line
 from trt_plugins.runtime import comparison, runtimes, samples
 
-_PACKAGES = ("numpy", "onnx", "polygraphy", "torch", "onnxscript", "onnxruntime", "onnxruntime-gpu", "tensorrt")
+_PACKAGES = (
+    "numpy",
+    "onnx",
+    "polygraphy",
+    "torch",
+    "onnxscript",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "tensorrt",
+)
 # From a piece of an error message to its cause and cure. The first match wins.
 CURES = {
     "InsufficientDriver|driver version is insufficient": "the driver is older than the CUDA that this library was built with. "
@@ -44,20 +53,36 @@ def _fail(what: str, message: str) -> int:
 
 def _list_installed() -> int:
     print(f"trt_plugins {__version__}, Python {platform.python_version()}, {platform.machine()}")
-    versions = {name: next((found.version for found in importlib.metadata.distributions(name=name)), None) for name in _PACKAGES}
-    print("Packages: " + ", ".join(f"{name} {version or 'absent'}" for name, version in versions.items()))
+    versions = {
+        name: next((found.version for found in importlib.metadata.distributions(name=name)), None)
+        for name in _PACKAGES
+    }
+    print(
+        "Packages: "
+        + ", ".join(f"{name} {version or 'absent'}" for name, version in versions.items())
+    )
     if versions["onnxruntime"] and versions["onnxruntime-gpu"]:
-        print("  onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one.")
+        print(
+            "  onnxruntime and onnxruntime-gpu overwrite each other: uninstall both, then install one."
+        )
     gpu = runtimes.find_gpu()
     if isinstance(gpu, str):
         print(f"GPU: none, {gpu}")
     else:
-        print(f"GPU: {gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}")
+        print(
+            f"GPU: {gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
+        )
     try:
-        print(f"Library: {native.library_path()}, {'with' if native.has_cuda() else 'without'} CUDA")
+        print(
+            f"Library: {native.library_path()}, {'with' if native.has_cuda() else 'without'} CUDA"
+        )
     except (PluginError, OSError) as error:
         return _fail("the library", first_line(error))
-    return 0 if Path(native.shim_path()).is_file() else _fail("the shim", f"{native.shim_path()} is missing")
+    return (
+        0
+        if Path(native.shim_path()).is_file()
+        else _fail("the shim", f"{native.shim_path()} is missing")
+    )
 
 
 def _check(runtime: str, op: str, dtype: str) -> int:
@@ -72,12 +97,20 @@ def _check(runtime: str, op: str, dtype: str) -> int:
 def run(parsed: argparse.Namespace) -> int:
     if _list_installed():
         return 1
-    ops, survey, failures = [op.name for op in native.op_table().values() if op.deployed], runtimes.survey(), 0
+    ops, survey, failures = (
+        [op.name for op in native.op_table().values() if op.deployed],
+        runtimes.survey(),
+        0,
+    )
     for runtime, missing in survey.items():
         print(f"{runtime}: skipped, {missing}" if missing else f"{runtime}:", flush=True)
         if not missing:
-            failed = sum(_check(runtime, op, dtype) for op in ops for dtype in ("float32", "float16"))
-            print(f"  {2 * len(ops) - failed} of {2 * len(ops)} checks match the plain CPU kernels ({len(ops)} ops, float32 and float16)")
+            failed = sum(
+                _check(runtime, op, dtype) for op in ops for dtype in ("float32", "float16")
+            )
+            print(
+                f"  {2 * len(ops) - failed} of {2 * len(ops)} checks match the plain CPU kernels ({len(ops)} ops, float32 and float16)"
+            )
             failures += failed
     if all(survey.values()):
         print("No runtime is present, so nothing was run.")

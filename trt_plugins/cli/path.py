@@ -8,11 +8,21 @@ from trt_plugins import native
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--shim", action="store_true", help="for trtexec --staticPlugins, Polygraphy and Triton's TensorRT back end")
+    which.add_argument(
+        "--shim",
+        action="store_true",
+        help="for trtexec --staticPlugins, Polygraphy and Triton's TensorRT back end",
+    )
     which.add_argument("--cmake", action="store_true", help="the folder for -Dtrt_plugins_DIR")
 
 
 def run(parsed: argparse.Namespace) -> int:
     library = Path(native.library_path())
-    print(native.shim_path() if parsed.shim else library.parent / "cmake" / "trt_plugins" if parsed.cmake else library)
+    print(
+        native.shim_path()
+        if parsed.shim
+        else library.parent / "cmake" / "trt_plugins"
+        if parsed.cmake
+        else library
+    )
     return 0

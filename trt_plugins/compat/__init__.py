@@ -1,6 +1,25 @@
 """Each upstream's operators under its own names, arguments and output layouts."""
 
-from trt_plugins.compat import caffe, cntk, flownet2, gwcnet, mmcv, paddle, raft, spatial_correlation_sampler
+from trt_plugins.compat import (
+    caffe,
+    cntk,
+    flownet2,
+    gwcnet,
+    mmcv,
+    paddle,
+    raft,
+    spatial_correlation_sampler,
+)
 from trt_plugins.compat._stand_ins import install
 
-__all__ = ["caffe", "cntk", "flownet2", "gwcnet", "install", "mmcv", "paddle", "raft", "spatial_correlation_sampler"]
+__all__ = [
+    "caffe",
+    "cntk",
+    "flownet2",
+    "gwcnet",
+    "install",
+    "mmcv",
+    "paddle",
+    "raft",
+    "spatial_correlation_sampler",
+]

@@ -25,7 +25,13 @@ def _correlation_forward(input1: Tensor, input2: Tensor, output: Tensor, **given
 
 
 def _roi_pool_forward(
-    input: Tensor, rois: Tensor, output: Tensor, argmax: Tensor, pooled_height: int, pooled_width: int, spatial_scale: float
+    input: Tensor,
+    rois: Tensor,
+    output: Tensor,
+    argmax: Tensor,
+    pooled_height: int,
+    pooled_width: int,
+    spatial_scale: float,
 ) -> None:
     output.copy_(ops.roi_pool(input, rois, (pooled_height, pooled_width), spatial_scale, "mmcv"))
 
@@ -73,7 +79,9 @@ def _is_missing(name: str) -> bool:
         return importlib.util.find_spec(name) is None
     # Looks inside the package without importing it, since the import is what needs the stand-in.
     parent = importlib.util.find_spec(package)
-    return parent is not None and not importlib.machinery.PathFinder.find_spec(name, parent.submodule_search_locations)
+    return parent is not None and not importlib.machinery.PathFinder.find_spec(
+        name, parent.submodule_search_locations
+    )
 
 
 def install() -> list[str]:
@@ -82,7 +90,9 @@ def install() -> list[str]:
     """
     missing = [name for name in _CONTENTS if _is_missing(name)]
     for name in missing:
-        module = sys.modules[name] = _StandIn(name, "A stand-in made by trt_plugins.compat.install().")
+        module = sys.modules[name] = _StandIn(
+            name, "A stand-in made by trt_plugins.compat.install()."
+        )
         module.__spec__ = importlib.machinery.ModuleSpec(name, None)
         vars(module).update(_CONTENTS[name])
     return missing

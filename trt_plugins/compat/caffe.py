@@ -45,7 +45,9 @@ def correlation1d(
 ) -> Tensor:
     """DispNet's form, which pads and shifts along x only: both ways (0), right (1) or left (-1)."""
     if single_direction not in (-1, 0, 1):
-        raise PluginError(f"Correlation: single_direction is {single_direction}, expected -1, 0 or 1")
+        raise PluginError(
+            f"Correlation: single_direction is {single_direction}, expected -1, 0 or 1"
+        )
     radius = _flownet.radius(kernel_size, max_displacement, stride2)
     first = {-1: -radius - 1, 0: -radius, 1: 0}[single_direction]
     return ops.correlation(
@@ -61,5 +63,7 @@ def correlation1d(
     )
 
 
-def roi_pooling(data: Tensor, rois: Tensor, pooled_size: Sequence[int], spatial_scale: float = 1.0) -> Tensor:
+def roi_pooling(
+    data: Tensor, rois: Tensor, pooled_size: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
     return ops.roi_pool(data, rois, pooled_size, spatial_scale)

@@ -22,7 +22,9 @@ T = TypeVar("T")
 def _spatial(entries: Sequence[T], operand: Tensor) -> list[T]:
     axes = operand.dim() - 2
     if len(entries) not in (1, axes, axes + 1):
-        raise PluginError(f"{list(entries)} has {len(entries)} entries, expected 1, {axes} or {axes + 1}")
+        raise PluginError(
+            f"{list(entries)} has {len(entries)} entries, expected 1, {axes} or {axes + 1}"
+        )
     return list(entries) * axes if len(entries) == 1 else list(entries[-axes:])
 
 
@@ -32,9 +34,19 @@ def _require_max(name: str, kind: int) -> None:
 
 
 def convolution(
-    convolution_map: Tensor, operand: Tensor, strides: Sequence[int] = (1,), *, auto_padding: Sequence[bool] = (True,)
+    convolution_map: Tensor,
+    operand: Tensor,
+    strides: Sequence[int] = (1,),
+    *,
+    auto_padding: Sequence[bool] = (True,),
 ) -> Tensor:
-    return ops.conv(operand, convolution_map, None, _spatial(strides, operand), centered=_spatial(auto_padding, operand))
+    return ops.conv(
+        operand,
+        convolution_map,
+        None,
+        _spatial(strides, operand),
+        centered=_spatial(auto_padding, operand),
+    )
 
 
 def convolution_transpose(
@@ -55,13 +67,17 @@ def convolution_transpose(
             size = _spatial(output_shape, operand)[axis]
             windows, spare = divmod(size - (1 if centered else kernel), stride)
             if not torch.jit.is_tracing() and windows + 1 != operand.shape[2 + axis]:
-                raise PluginError(f"Deconv: output_shape {list(output_shape)} does not fit an input of {list(operand.shape)}")
+                raise PluginError(
+                    f"Deconv: output_shape {list(output_shape)} does not fit an input of {list(operand.shape)}"
+                )
         begins.append((kernel - 1) // 2 - spare // 2 if centered else 0)
         ends.append((kernel - 1 if centered else 0) - spare - begins[-1])
     return ops.conv_transpose(operand, convolution_map, None, steps, begins + ends)
 
 
-def _window(operand: Tensor, shape: Sequence[int], strides: Sequence[int], auto_padding: Sequence[bool]) -> dict[str, Any]:
+def _window(
+    operand: Tensor, shape: Sequence[int], strides: Sequence[int], auto_padding: Sequence[bool]
+) -> dict[str, Any]:
     return {
         "kernel_size": _spatial(shape, operand),
         "stride": _spatial(strides, operand),
@@ -82,9 +98,17 @@ def pooling(
     window = _window(operand, pooling_window_shape, strides, auto_padding)
     if pooling_type == AVG_POOLING:
         divisor = math.prod(window["kernel_size"]) if include_pad else None
-        return ops.avg_pool(operand, ceil_mode=ceil_out_dim, count_include_pad=False, divisor_override=divisor, **window)
+        return ops.avg_pool(
+            operand,
+            ceil_mode=ceil_out_dim,
+            count_include_pad=False,
+            divisor_override=divisor,
+            **window,
+        )
     if pooling_type != MAX_POOLING:
-        raise PluginError(f"PoolND: pooling_type is {pooling_type!r}, expected MAX_POOLING or AVG_POOLING")
+        raise PluginError(
+            f"PoolND: pooling_type is {pooling_type!r}, expected MAX_POOLING or AVG_POOLING"
+        )
     return ops.max_pool(operand, ceil_mode=ceil_out_dim, **window)
 
 
@@ -100,24 +124,36 @@ def unpooling(
     _require_max("unpooling_type", unpooling_type)
     window = _window(pooling_input, unpooling_window_shape, strides, auto_padding)
     _, indices = ops.max_pool(pooling_input.detach(), return_indices=True, **window)
-    return ops.max_unpool(operand, indices, window["kernel_size"], window["stride"], like=pooling_input)
+    return ops.max_unpool(
+        operand, indices, window["kernel_size"], window["stride"], like=pooling_input
+    )
 
 
-def _pool_boxes(operand: Tensor, rois: Tensor, size: Sequence[int], scale: float, convention: str) -> Tensor:
+def _pool_boxes(
+    operand: Tensor, rois: Tensor, size: Sequence[int], scale: float, convention: str
+) -> Tensor:
     images, boxes = rois.shape[:2]
     image = torch.arange(images, device=rois.device).float().view(-1, 1, 1).expand(images, boxes, 1)
-    pooled = ops.roi_pool(operand, torch.cat([image, rois.float()], 2).flatten(0, 1), size, scale, convention)
+    pooled = ops.roi_pool(
+        operand, torch.cat([image, rois.float()], 2).flatten(0, 1), size, scale, convention
+    )
     return pooled.view(images, boxes, *pooled.shape[1:])
 
 
 def roipooling(
-    operand: Tensor, rois: Tensor, pooling_type: int, roi_output_shape: Sequence[int], spatial_scale: float
+    operand: Tensor,
+    rois: Tensor,
+    pooling_type: int,
+    roi_output_shape: Sequence[int],
+    spatial_scale: float,
 ) -> Tensor:
     """`rois [N, R, 4]` holds (x1, y1, x2, y2). Gives `[N, R, C, height, width]`."""
     _require_max("pooling_type", pooling_type)
     return _pool_boxes(operand, rois, roi_output_shape, spatial_scale, "cntk")
 
 
-def roipooling_relative(conv_feature_map: Tensor, rois: Tensor, roi_output_shape: Sequence[int]) -> Tensor:
+def roipooling_relative(
+    conv_feature_map: Tensor, rois: Tensor, roi_output_shape: Sequence[int]
+) -> Tensor:
     """`roipooling` of older CNTK, whose boxes are (x, y, width, height) as fractions of the map."""
     return _pool_boxes(conv_feature_map, rois, roi_output_shape, 1.0, "cntk_relative")

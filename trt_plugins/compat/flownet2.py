@@ -16,10 +16,20 @@ class Correlation(nn.Module):
         corr_multiply: int = 1,
     ) -> None:
         super().__init__()
-        self.pad_size, self.kernel_size, self.max_displacement = pad_size, kernel_size, max_displacement
+        self.pad_size, self.kernel_size, self.max_displacement = (
+            pad_size,
+            kernel_size,
+            max_displacement,
+        )
         self.stride1, self.stride2, self.corr_multiply = stride1, stride2, corr_multiply
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return paddle.correlation(
-            input1, input2, self.pad_size, self.kernel_size, self.max_displacement, self.stride1, self.stride2
+            input1,
+            input2,
+            self.pad_size,
+            self.kernel_size,
+            self.max_displacement,
+            self.stride1,
+            self.stride2,
         )

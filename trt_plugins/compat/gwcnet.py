@@ -5,9 +5,16 @@ from torch import Tensor
 from trt_plugins import ops
 
 
-def build_gwc_volume(refimg_fea: Tensor, targetimg_fea: Tensor, maxdisp: int, num_groups: int) -> Tensor:
+def build_gwc_volume(
+    refimg_fea: Tensor, targetimg_fea: Tensor, maxdisp: int, num_groups: int
+) -> Tensor:
     """Gives means, as `[N, groups, maxdisp, H, W]`. Plane d pairs x with the target's x - d."""
     flat = ops.correlation(
-        refimg_fea, targetimg_fea, (1, maxdisp), dilation_patch=(1, -1), first_shift=0, groups=num_groups
+        refimg_fea,
+        targetimg_fea,
+        (1, maxdisp),
+        dilation_patch=(1, -1),
+        first_shift=0,
+        groups=num_groups,
     )
     return flat.view(flat.shape[0], num_groups, maxdisp, flat.shape[2], flat.shape[3])

@@ -43,18 +43,29 @@ class Correlation(Module):
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         patch_size = 2 * self.max_displacement + 1
         return spatial_correlation_sample(
-            input1, input2, self.kernel_size, patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
+            input1,
+            input2,
+            self.kernel_size,
+            patch_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.dilation_patch,
         )
 
 
-def roi_pool(input: Tensor, rois: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> Tensor:
+def roi_pool(
+    input: Tensor, rois: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
     return ops.roi_pool(input, rois, output_size, spatial_scale, "mmcv")
 
 
 class RoIPool(Module):
     def __init__(self, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> None:
         super().__init__()
-        self.output_size = (output_size,) * 2 if isinstance(output_size, int) else tuple(output_size)
+        self.output_size = (
+            (output_size,) * 2 if isinstance(output_size, int) else tuple(output_size)
+        )
         self.spatial_scale = float(spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:

@@ -36,7 +36,11 @@ def correlation(
 
 
 def roi_pool(
-    x: Tensor, boxes: Tensor, boxes_num: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0
+    x: Tensor,
+    boxes: Tensor,
+    boxes_num: Tensor,
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
 ) -> Tensor:
     """`boxes [R, 4]` are listed image by image, and `boxes_num [N]` counts each image's."""
     position = torch.arange(boxes.shape[0], device=boxes.device)

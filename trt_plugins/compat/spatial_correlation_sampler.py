@@ -31,7 +31,11 @@ def spatial_correlation_sample(
         dilation_patch=dilation_patch,
         reduction="sum",
     )
-    rows, columns = (patch_size[0], patch_size[-1]) if isinstance(patch_size, Sequence) else (patch_size, patch_size)
+    rows, columns = (
+        (patch_size[0], patch_size[-1])
+        if isinstance(patch_size, Sequence)
+        else (patch_size, patch_size)
+    )
     return flat.view(flat.shape[0], rows, columns, flat.shape[2], flat.shape[3])
 
 
@@ -51,5 +55,12 @@ class SpatialCorrelationSampler(nn.Module):
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
         return spatial_correlation_sample(
-            input1, input2, self.kernel_size, self.patch_size, self.stride, self.padding, self.dilation, self.dilation_patch
+            input1,
+            input2,
+            self.kernel_size,
+            self.patch_size,
+            self.stride,
+            self.padding,
+            self.dilation,
+            self.dilation_patch,
         )

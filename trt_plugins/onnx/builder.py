@@ -20,7 +20,9 @@ END = 2**62
 
 
 def _binary(op_type: str, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
-    return lambda self, other: self.graph.op(op_type, *((other, self) if swapped else (self, other)), scalars=self.type)
+    return lambda self, other: self.graph.op(
+        op_type, *((other, self) if swapped else (self, other)), scalars=self.type
+    )
 
 
 class Value:
@@ -39,7 +41,10 @@ class Value:
     def shape(self) -> list[Size]:
         """Only of the inputs of the node being replaced."""
         known = self.graph.facts.shapes[self.name]
-        return [self.graph.op("Shape", self, start=at, end=at + 1) if size is None else size for at, size in enumerate(known)]
+        return [
+            self.graph.op("Shape", self, start=at, end=at + 1) if size is None else size
+            for at, size in enumerate(known)
+        ]
 
     def apply(self, op_type: str, *others: Any, **attributes: Any) -> "Value":
         return self.graph.op(op_type, self, *others, **attributes)
@@ -53,14 +58,24 @@ class Value:
     def permute(self, *axes: int) -> "Value":
         return self.apply("Transpose", perm=axes)
 
-    def slice(self, axes: Sequence[int], starts: Sequence[Size], ends: Sequence[Size], steps: Sequence[int] | None = None) -> "Value":
+    def slice(
+        self,
+        axes: Sequence[int],
+        starts: Sequence[Size],
+        ends: Sequence[Size],
+        steps: Sequence[int] | None = None,
+    ) -> "Value":
         return self.apply("Slice", starts, ends, axes, steps or [1] * len(axes))
 
     def pad(self, begins: Sequence[Size], ends: Sequence[Size]) -> "Value":
         """With zeros, on the axes after the first two. A negative amount crops."""
         amounts, axes = [*begins, *ends], range(2, 2 + len(begins))
         grown = [larger(amount, 0) for amount in amounts]
-        result = self if all(amount == 0 for amount in grown) else self.apply("Pad", [0, 0, *grown[: len(begins)], 0, 0, *grown[len(begins) :]])
+        result = (
+            self
+            if all(amount == 0 for amount in grown)
+            else self.apply("Pad", [0, 0, *grown[: len(begins)], 0, 0, *grown[len(begins) :]])
+        )
         if all(isinstance(amount, int) and amount >= 0 for amount in amounts):
             return result
         # A slice's end of 0 would mean nothing rather than everything.
@@ -84,7 +99,9 @@ def product(sizes: Sequence[Size]) -> Size:
 class Builder:
     """Collects the nodes that replace others in one graph."""
 
-    _RESULT_TYPES = dict.fromkeys(("Less", "GreaterOrEqual"), TensorProto.BOOL) | dict.fromkeys(("Shape", "ArgMax"), TensorProto.INT64)
+    _RESULT_TYPES = dict.fromkeys(("Less", "GreaterOrEqual"), TensorProto.BOOL) | dict.fromkeys(
+        ("Shape", "ArgMax"), TensorProto.INT64
+    )
 
     def __init__(self, facts: graphs.Facts) -> None:
         self.facts = facts
@@ -94,7 +111,11 @@ class Builder:
 
     def fresh_name(self) -> str:
         names = (f"trt_plugins_{number}" for number in itertools.count(len(self.facts.producers)))
-        name = next(name for name in names if name not in self.facts.producers and name not in self.facts.types)
+        name = next(
+            name
+            for name in names
+            if name not in self.facts.producers and name not in self.facts.types
+        )
         self.facts.producers[name] = NodeProto()
         return name
 
@@ -112,20 +133,39 @@ class Builder:
         if not isinstance(operand, Sequence):
             return self.constant(operand, scalars)
         if any(isinstance(size, Value) for size in operand):
-            return self.op("Concat", *(size if isinstance(size, Value) else [size] for size in operand), axis=0)
+            return self.op(
+                "Concat", *(size if isinstance(size, Value) else [size] for size in operand), axis=0
+            )
         return self.constant(list(operand))
 
-    def op(self, op_type: str, *operands: Any, scalars: int = 0, result: int = 0, outputs: int = 1, **attributes: Any) -> Any:
-        scalars = scalars or next((x.type for x in operands[op_type == "Where" :] if isinstance(x, Value)), TensorProto.INT64)
+    def op(
+        self,
+        op_type: str,
+        *operands: Any,
+        scalars: int = 0,
+        result: int = 0,
+        outputs: int = 1,
+        **attributes: Any,
+    ) -> Any:
+        scalars = scalars or next(
+            (x.type for x in operands[op_type == "Where" :] if isinstance(x, Value)),
+            TensorProto.INT64,
+        )
         inputs = [self._operand(operand, scalars).name for operand in operands]
         names = [self.fresh_name() for _ in range(outputs)]
         self.nodes.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
         result = result or attributes.get("to") or self._RESULT_TYPES.get(op_type, scalars)
-        values = [Value(self, name, TensorProto.INT64 if at else result) for at, name in enumerate(names)]
+        values = [
+            Value(self, name, TensorProto.INT64 if at else result) for at, name in enumerate(names)
+        ]
         return values[0] if outputs == 1 else values
 
     def range(self, count: Size) -> Value:
-        return self.constant(range(count)) if isinstance(count, int) else self.op("Range", 0, count.apply("Squeeze"), 1)
+        return (
+            self.constant(range(count))
+            if isinstance(count, int)
+            else self.op("Range", 0, count.apply("Squeeze"), 1)
+        )
 
     def filled(self, sizes: Sequence[Size] | Value, element_type: int) -> Value:
         """Zeros. ConstantOfShape has no bfloat16 before opset 20."""

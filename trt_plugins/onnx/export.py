@@ -58,7 +58,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 def _trace(model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> onnx.ModelProto:
     # Both exporters read a trailing dict as keywords, unless keywords follow it.
-    if args and isinstance(args[-1], dict) and not options["kwargs"] and options.get("dynamo") is False:
+    if args and isinstance(args[-1], dict) and not options["kwargs"]:
         args = (*args, {})
     if options.get("dynamo") is False:
         file = io.BytesIO()
@@ -70,26 +70,39 @@ def _trace(model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> 
     return program.model_proto
 
 
-def _check(path: Path, inputs: list[Tensor], expected: list[Tensor], dtype: torch.dtype, report: Report) -> None:
+def _check(
+    path: Path, inputs: list[Tensor], expected: list[Tensor], dtype: torch.dtype, report: Report
+) -> None:
     try:
         session = ort_session(path, [CPU])
         names = [info.name for info in session.get_inputs()]
         if len(names) != len(inputs):
             raise PluginError(f"the file takes {len(names)} of the {len(inputs)} example tensors")
-        outputs = session.run(None, {name: x.detach().cpu().numpy() for name, x in zip(names, inputs, strict=True)})
+        outputs = session.run(
+            None, {name: x.detach().cpu().numpy() for name, x in zip(names, inputs, strict=True)}
+        )
     except Exception as error:
-        no_kernels = "ONNX Runtime has few bfloat16 kernels on the CPU: " * (dtype == torch.bfloat16)
+        no_kernels = "ONNX Runtime has few bfloat16 kernels on the CPU: " * (
+            dtype == torch.bfloat16
+        )
         report.unchecked = no_kernels + first_line(error)
         return
     if [y.shape for y in outputs] != [tuple(y.shape) for y in expected]:
-        raise PluginError(f"the file gives shapes {[y.shape for y in outputs]}, but the model {[tuple(y.shape) for y in expected]}")
+        raise PluginError(
+            f"the file gives shapes {[y.shape for y in outputs]}, but the model {[tuple(y.shape) for y in expected]}"
+        )
     report.max_difference = 0.0
     for info, actual, tensor in zip(session.get_outputs(), outputs, expected, strict=True):
         wanted = tensor.detach().cpu().double().numpy()
         error, finite = difference(info.name, actual, wanted, 0).error, np.isfinite(wanted)
         report.max_difference = max(report.max_difference, error)
-        if error == np.inf or np.linalg.norm(actual[finite] - wanted[finite]) > _SUSPICIOUS[dtype] * np.linalg.norm(wanted[finite]):
-            warnings.warn(f"output '{info.name}' of {report.path} departs from the model's, by up to {error:.3g}", stacklevel=3)
+        if error == np.inf or np.linalg.norm(actual[finite] - wanted[finite]) > _SUSPICIOUS[
+            dtype
+        ] * np.linalg.norm(wanted[finite]):
+            warnings.warn(
+                f"output '{info.name}' of {report.path} departs from the model's, by up to {error:.3g}",
+                stacklevel=3,
+            )
 
 
 def export(
@@ -113,9 +126,16 @@ def export(
     convert.check_deconv_policy(deconv)
     dtype = dtype or torch.float32
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        raise PluginError(f"dtype is {dtype}, expected torch.float32, torch.float16 or torch.bfloat16")
-    if dtype == torch.bfloat16 and options.setdefault("opset_version", _BFLOAT16_OPSET) < _BFLOAT16_OPSET:
-        raise PluginError(f"bfloat16 needs opset {_BFLOAT16_OPSET}, but opset_version is {options['opset_version']}")
+        raise PluginError(
+            f"dtype is {dtype}, expected torch.float32, torch.float16 or torch.bfloat16"
+        )
+    if (
+        dtype == torch.bfloat16
+        and options.setdefault("opset_version", _BFLOAT16_OPSET) < _BFLOAT16_OPSET
+    ):
+        raise PluginError(
+            f"bfloat16 needs opset {_BFLOAT16_OPSET}, but opset_version is {options['opset_version']}"
+        )
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     if len(args) > 1 and isinstance(args[-2], dict) and isinstance(args[-1], dict) and not args[-1]:
         args = args[:-1]
@@ -130,22 +150,38 @@ def export(
         with _restored(module), capture.applied(checking=True):
             example = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
             expected = _tensors(module(*example[0], **example[1]))
-        forward = module.forward
+        forward, own_forward = module.forward, "forward" in vars(module)
 
         @functools.wraps(forward)
         def captured(*inputs: Any, **keywords: Any) -> Any:
-            with contextlib.nullcontext() if dtype == torch.float32 else half.HalfPrecision(dtype), capture.applied(checking=False):
-                result = forward(*inputs, **keywords)
+            with (
+                contextlib.nullcontext() if dtype == torch.float32 else half.HalfPrecision(dtype),
+                capture.applied(checking=False),
+            ):
+                # Looked up now, since the class's method may be one that is captured.
+                result = (forward if own_forward else type(module).forward.__get__(module))(
+                    *inputs, **keywords
+                )
             types = iter(y.dtype for y in expected)
-            return result if dtype == torch.float32 else pytree.tree_map_only(Tensor, lambda y: y.to(next(types)), result)
+            return (
+                result
+                if dtype == torch.float32
+                else pytree.tree_map_only(Tensor, lambda y: y.to(next(types)), result)
+            )
 
         if dtype != torch.float32:
             half.cast_layers(module, dtype)
         module.forward = captured
         proto = _trace(module, args, options)
-        capture.require_in({node.op_type for node in graphs.all_nodes(proto) if graphs.is_ours(node)})
+        capture.require_in(
+            {node.op_type for node in graphs.all_nodes(proto) if graphs.is_ours(node)}
+        )
         report.replaced, report.kept = capture.summary()
-        files.write_model(convert.rewrite(proto, report, portable, deconv, bool(allows_tf32())), draft, external_data)
+        files.write_model(
+            convert.rewrite(proto, report, portable, deconv, bool(allows_tf32())),
+            draft,
+            external_data,
+        )
         if check:
             _check(draft, _tensors((args, kwargs)), expected, dtype, report)
         else:

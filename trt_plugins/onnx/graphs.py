@@ -39,14 +39,18 @@ def label(node: NodeProto) -> str:
 
 
 def opset(model: ModelProto) -> int:
-    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+    return next(
+        (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0
+    )
 
 
 def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
     """Also drops the types of values that no longer exist."""
     del graph.node[:]
     graph.node.extend(nodes)
-    names = {name for node in nodes for name in node.output} | {tensor.name for tensor in graph.initializer}
+    names = {name for node in nodes for name in node.output} | {
+        tensor.name for tensor in graph.initializer
+    }
     kept = [info for info in graph.value_info if info.name in names]
     del graph.value_info[:]
     graph.value_info.extend(kept)
@@ -55,7 +59,11 @@ def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
 def update_imports(model: ModelProto) -> None:
     """Lists our domain and mmcv's exactly when a node uses them."""
     used = {node.domain for node in all_nodes(model)}
-    kept = [entry for entry in model.opset_import if entry.domain in used or entry.domain not in (native.DOMAIN, "mmcv")]
+    kept = [
+        entry
+        for entry in model.opset_import
+        if entry.domain in used or entry.domain not in (native.DOMAIN, "mmcv")
+    ]
     if native.DOMAIN in used - {entry.domain for entry in kept}:
         kept.append(helper.make_opsetid(native.DOMAIN, 1))
     del model.opset_import[:]
@@ -64,28 +72,47 @@ def update_imports(model: ModelProto) -> None:
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
     values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    return {name: value.decode(errors="replace") if isinstance(value, bytes) else value for name, value in values.items()}
+    return {
+        name: value.decode(errors="replace") if isinstance(value, bytes) else value
+        for name, value in values.items()
+    }
 
 
 def plugin_attributes(node: NodeProto) -> dict[str, Any]:
     """Checked by the library, with defaults filled in."""
     given = attributes_of(node)
     native.Node(node.op_type, given)
-    return {spec.name: given.get(spec.name, spec.default) for spec in native.op_table()[node.op_type].attributes}
+    return {
+        spec.name: given.get(spec.name, spec.default)
+        for spec in native.op_table()[node.op_type].attributes
+    }
 
 
-def plugin_node(op: str, inputs: list[str], outputs: list[str], name: str = "", **attributes: Any) -> NodeProto:
+def plugin_node(
+    op: str, inputs: list[str], outputs: list[str], name: str = "", **attributes: Any
+) -> NodeProto:
     written = {key: value for key, value in attributes.items() if value not in ((), [])}
     native.Node(op, written)
-    return helper.make_node(op, inputs, outputs, name, domain=native.DOMAIN, **written, **native.NODE_IDENTITY)
+    return helper.make_node(
+        op, inputs, outputs, name, domain=native.DOMAIN, **written, **native.NODE_IDENTITY
+    )
 
 
 def single_node_model(node: NodeProto, inputs: dict[str, native.TensorType]) -> ModelProto:
-    outputs = native.Node(node.op_type, attributes_of(node)).infer([inputs[name] for name in node.input if name])
-    graph = helper.make_graph(
-        [node], node.op_type, [value_info(*entry) for entry in inputs.items()], list(map(value_info, node.output, outputs))
+    outputs = native.Node(node.op_type, attributes_of(node)).infer(
+        [inputs[name] for name in node.input if name]
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18), helper.make_opsetid(native.DOMAIN, 1)], ir_version=9)
+    graph = helper.make_graph(
+        [node],
+        node.op_type,
+        [value_info(*entry) for entry in inputs.items()],
+        list(map(value_info, node.output, outputs)),
+    )
+    return helper.make_model(
+        graph,
+        opset_imports=[helper.make_opsetid("", 18), helper.make_opsetid(native.DOMAIN, 1)],
+        ir_version=9,
+    )
 
 
 def value_info(name: str, tensor: native.TensorType) -> onnx.ValueInfoProto:
@@ -94,7 +121,9 @@ def value_info(name: str, tensor: native.TensorType) -> onnx.ValueInfoProto:
 
 def sizes_of(info: onnx.ValueInfoProto) -> tuple[int | None, ...]:
     dims = info.type.tensor_type.shape.dim
-    return tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims)
+    return tuple(
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims
+    )
 
 
 def graph_inputs(model: ModelProto) -> list[onnx.ValueInfoProto]:
@@ -135,7 +164,9 @@ class Facts:
         return bool(name) and (name in self.results or bool(self.consumers[name]))
 
     def constant(self, name: str) -> np.ndarray | None:
-        return onnx.numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+        return (
+            onnx.numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+        )
 
     def tensor_type(self, name: str) -> native.TensorType | None:
         known = name in self.shapes and self.types.get(name) in TYPE_NAMES
@@ -159,7 +190,9 @@ def _annotate(graph: GraphProto, node: NodeProto, facts: Facts) -> bool:
     inputs = [facts.tensor_type(name) for name in node.input if name]
     if all(map(facts.tensor_type, node.output)) or not all(inputs):
         return False
-    outputs = native.Node(node.op_type, attributes_of(node)).infer([tensor for tensor in inputs if tensor])
+    outputs = native.Node(node.op_type, attributes_of(node)).infer(
+        [tensor for tensor in inputs if tensor]
+    )
     for name, tensor in zip(node.output, outputs, strict=True):
         listed = [info for info in [*graph.output, *graph.value_info] if info.name == name]
         for info in listed or [graph.value_info.add()]:

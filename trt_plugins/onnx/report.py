@@ -26,14 +26,22 @@ class Report:
 
     def describe(self, model: onnx.ModelProto) -> None:
         nodes, facts = graphs.all_nodes(model), graphs.Facts(model)
-        self.plugin_nodes = dict(collections.Counter(node.op_type for node in nodes if graphs.is_ours(node)))
+        self.plugin_nodes = dict(
+            collections.Counter(node.op_type for node in nodes if graphs.is_ours(node))
+        )
         reasons = [(node, _tensorrt_objection(node, facts)) for node in nodes]
-        self.rejected_by_tensorrt = [f"{graphs.label(node)}: {reason}" for node, reason in reasons if reason]
+        self.rejected_by_tensorrt = [
+            f"{graphs.label(node)}: {reason}" for node, reason in reasons if reason
+        ]
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {op}" for op, count in self.plugin_nodes.items())
         lines = [f"Wrote {self.path}", f"Plugin nodes: {counts or 'none'}"]
-        for title, entries in (("Replaced", self.replaced), ("Kept", self.kept), ("TensorRT rejects", self.rejected_by_tensorrt)):
+        for title, entries in (
+            ("Replaced", self.replaced),
+            ("Kept", self.kept),
+            ("TensorRT rejects", self.rejected_by_tensorrt),
+        ):
             lines += [f"{title}: {entry}" for entry in entries]
         if self.max_difference is not None:
             lines.append(f"Largest difference from the model: {self.max_difference:.3g}")

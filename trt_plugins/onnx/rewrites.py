@@ -30,26 +30,40 @@ class Site:
     #: A following node that the replacement also does the work of.
     absorbed: NodeProto | None = None
 
-    def plugin(self, op: str, inputs: list[str], outputs: list[str] | None = None, **attributes: object) -> NodeProto:
-        return graphs.plugin_node(op, inputs, outputs or list(self.node.output), self.node.name, **attributes)
+    def plugin(
+        self, op: str, inputs: list[str], outputs: list[str] | None = None, **attributes: object
+    ) -> NodeProto:
+        return graphs.plugin_node(
+            op, inputs, outputs or list(self.node.output), self.node.name, **attributes
+        )
 
 
 def _carafe(site: Site) -> NodeProto:
     given = graphs.attributes_of(site.node)
     if given["scale_factor"] % 1:
         raise Keep(f"its scale_factor {given['scale_factor']} is not an integer")
-    settings = {"kernel_size": given["kernel_size"], "group": given["group_size"], "scale": int(given["scale_factor"])}
+    settings = {
+        "kernel_size": given["kernel_size"],
+        "group": given["group_size"],
+        "scale": int(given["scale_factor"]),
+    }
     return site.plugin("Carafe", list(site.node.input), **settings)
 
 
 def _corner_pool(site: Site) -> NodeProto:
-    mode = dict(enumerate(("top", "bottom", "left", "right")))[graphs.attributes_of(site.node)["mode"]]
+    mode = dict(enumerate(("top", "bottom", "left", "right")))[
+        graphs.attributes_of(site.node)["mode"]
+    ]
     return site.plugin("CornerPool", list(site.node.input), mode=mode)
 
 
 def _roi_pool(site: Site) -> NodeProto:
     x, boxes = site.node.input
-    return site.plugin("RoiMaxPool", [x, site.graph.value(boxes).cast(TensorProto.FLOAT).name], **graphs.attributes_of(site.node))
+    return site.plugin(
+        "RoiMaxPool",
+        [x, site.graph.value(boxes).cast(TensorProto.FLOAT).name],
+        **graphs.attributes_of(site.node),
+    )
 
 
 def _max_pool(site: Site) -> NodeProto | None:
@@ -59,7 +73,9 @@ def _max_pool(site: Site) -> NodeProto | None:
         return None
     if given.pop("storage_order", 0):
         raise Keep("its indices are column-major")
-    return site.plugin("PoolND", list(site.node.input), with_indices=1, index_scope="tensor", **given)
+    return site.plugin(
+        "PoolND", list(site.node.input), with_indices=1, index_scope="tensor", **given
+    )
 
 
 def _max_unpool(site: Site) -> NodeProto:
@@ -69,8 +85,12 @@ def _max_unpool(site: Site) -> NodeProto:
         if graph.facts.opset < 10 or x not in graph.facts.types:
             raise Keep("its output_shape input needs opset 10 and a known type")
         spatial = graph.value(sizes[0]).slice([0], [2], [END])
-        like = [graph.filled(graph.op("Concat", [1, 1], spatial, axis=0), graph.facts.types[x]).name]
-    return site.plugin("UnpoolND", [x, indices, *like], index_scope="tensor", **graphs.attributes_of(site.node))
+        like = [
+            graph.filled(graph.op("Concat", [1, 1], spatial, axis=0), graph.facts.types[x]).name
+        ]
+    return site.plugin(
+        "UnpoolND", [x, indices, *like], index_scope="tensor", **graphs.attributes_of(site.node)
+    )
 
 
 def _activation(site: Site) -> tuple[str, NodeProto | None]:
@@ -84,7 +104,10 @@ def _activation(site: Site) -> tuple[str, NodeProto | None]:
         return "relu", follower
     if graphs.is_standard(follower, "Clip") and follower.input[0] == output:
         given = graphs.attributes_of(follower)
-        bounds = [facts.constant(name) for name in follower.input[1:]] or [given.get("min"), given.get("max")]
+        bounds = [facts.constant(name) for name in follower.input[1:]] or [
+            given.get("min"),
+            given.get("max"),
+        ]
         if bounds == [0, 6]:
             return "relu6", follower
     return "none", None
@@ -97,7 +120,9 @@ def _conv_transpose(site: Site) -> NodeProto:
     if site.deconv == "never":
         raise Keep('deconv is "never"')
     if site.deconv != "always":
-        neighbours = [facts.producers[name] for name in node.input if name in facts.producers] + facts.consumers[output]
+        neighbours = [
+            facts.producers[name] for name in node.input if name in facts.producers
+        ] + facts.consumers[output]
         if any(other.op_type in ("QuantizeLinear", "DequantizeLinear") for other in neighbours):
             raise Keep("it is beside Q/DQ nodes, which the runtimes fuse with it")
         weight, groups = facts.shapes.get(node.input[1], ()), given.get("group", 1)
@@ -105,11 +130,15 @@ def _conv_transpose(site: Site) -> NodeProto:
         if not is_refused(given) and not depthwise:
             raise Keep("the runtimes fuse and quantise their own dense layers")
     if "output_shape" in given:
-        rank = len(given.get("kernel_shape") or facts.shapes.get(node.input[1], ())[2:]) or len(given["output_shape"])
+        rank = len(given.get("kernel_shape") or facts.shapes.get(node.input[1], ())[2:]) or len(
+            given["output_shape"]
+        )
         given["output_shape"], given["pads"] = given["output_shape"][-rank:], []
     site.absorbed = follower
     inputs = list(filter(None, node.input))
-    return site.plugin("Deconv", inputs, [output], activation=activation, allow_tf32=int(site.allow_tf32), **given)
+    return site.plugin(
+        "Deconv", inputs, [output], activation=activation, allow_tf32=int(site.allow_tf32), **given
+    )
 
 
 _REWRITES: dict[tuple[str, str], Callable[[Site], NodeProto | None]] = {
@@ -145,10 +174,15 @@ def _replacement(site: Site, report: Report) -> NodeProto | None:
     written = len(site.graph.nodes)
     try:
         replacement = rewrite(site)
-        if replacement and site.graph.facts.types.get(node.input[0], TensorProto.FLOAT) not in _FEATURE_TYPES:
+        if (
+            replacement
+            and site.graph.facts.types.get(node.input[0], TensorProto.FLOAT) not in _FEATURE_TYPES
+        ):
             raise Keep("its type is not float32, float16 or bfloat16")
     except (Keep, PluginError, KeyError) as reason:
-        report.kept.append(f"{graphs.label(node)}: {'it has a missing or bad attribute, ' * isinstance(reason, KeyError)}{reason}")
+        report.kept.append(
+            f"{graphs.label(node)}: {'it has a missing or bad attribute, ' * isinstance(reason, KeyError)}{reason}"
+        )
         del site.graph.nodes[written:]
         return None
     if replacement:
@@ -156,7 +190,13 @@ def _replacement(site: Site, report: Report) -> NodeProto | None:
     return replacement
 
 
-def to_plugins(model: ModelProto, report: Report, deconv: str, allow_tf32: bool, wanted: Callable[[NodeProto], bool]) -> None:
+def to_plugins(
+    model: ModelProto,
+    report: Report,
+    deconv: str,
+    allow_tf32: bool,
+    wanted: Callable[[NodeProto], bool],
+) -> None:
     """Rewrites the `wanted` nodes, in place."""
     facts = graphs.Facts(model)
     for graph in list(graphs.subgraphs(model.graph)):

@@ -30,7 +30,9 @@ def begin_and_end(op: str, padding: Ints, axes: int) -> tuple[int, ...]:
 
 def as_coordinates(values: Tensor) -> Tensor:
     """Boxes and coordinates are float32 whatever the features are."""
-    return values.float() if values.is_floating_point() and values.dtype != torch.float32 else values
+    return (
+        values.float() if values.is_floating_point() and values.dtype != torch.float32 else values
+    )
 
 
 def refuse_if_deterministic(op: str, x: Tensor) -> None:

@@ -39,5 +39,10 @@ def carafe_logits(
 ) -> Tensor:
     """`carafe`, with the pixel shuffle and softmax of `logits [N, groups * (k * scale)^2, H, W]`."""
     return _CARAFE(
-        features, logits, kernel_size=kernel_size, group=group_size, scale=scale_factor, from_logits=1
+        features,
+        logits,
+        kernel_size=kernel_size,
+        group=group_size,
+        scale=scale_factor,
+        from_logits=1,
     )

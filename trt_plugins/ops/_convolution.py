@@ -19,7 +19,9 @@ def _before_activation(saved: Saved, grad: Tensor) -> tuple[Tensor, list[Tensor 
     if activation != "none":
         (y,) = saved.outputs
         grad = grad.masked_fill((y <= 0) | (y >= 6) if activation == "relu6" else y <= 0, 0)
-    return grad, [grad.sum([0, *range(2, grad.dim())]) if wanted else None for wanted in saved.wanted[2:]]
+    return grad, [
+        grad.sum([0, *range(2, grad.dim())]) if wanted else None for wanted in saved.wanted[2:]
+    ]
 
 
 def _conv_gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
@@ -27,7 +29,9 @@ def _conv_gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     grad, of_bias = _before_activation(saved, grad)
     margins = _windows.margins(attributes, weight.shape[2:], x, grad)
     geometry = attributes["strides"], attributes["dilations"], attributes["group"]
-    of_x, of_weight = _windows.convolution_gradients(grad, _windows.pad(x, margins), weight, *geometry, saved.wanted[:2])
+    of_x, of_weight = _windows.convolution_gradients(
+        grad, _windows.pad(x, margins), weight, *geometry, saved.wanted[:2]
+    )
     return [None if of_x is None else _windows.pad(of_x, margins, -1), of_weight, *of_bias]
 
 
@@ -37,7 +41,9 @@ def _deconv_gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     grad = _windows.pad(grad, _windows.margins(attributes, weight.shape[2:], grad, x))
     strides, dilations, groups = attributes["strides"], attributes["dilations"], attributes["group"]
     of_x = conv(grad, weight, None, strides, 0, dilations, groups) if saved.wanted[0] else None
-    _, of_weight = _windows.convolution_gradients(x, grad, weight, strides, dilations, groups, [False, saved.wanted[1]])
+    _, of_weight = _windows.convolution_gradients(
+        x, grad, weight, strides, dilations, groups, [False, saved.wanted[1]]
+    )
     return [of_x, of_weight, *of_bias]
 
 
@@ -52,11 +58,20 @@ def _standard_conv(attributes: dict[str, Any]) -> tuple[str, dict[str, Any]] | N
         and all(size >= stride for size, stride in zip(kernel, strides, strict=True))
     )
     kept = {name: attributes[name] for name in ("kernel_shape", "strides", "group")}
-    return ("Conv", kept | {"auto_pad": "SAME_LOWER" if kernel[0] % 2 else "SAME_UPPER"}) if same else None
+    return (
+        ("Conv", kept | {"auto_pad": "SAME_LOWER" if kernel[0] % 2 else "SAME_UPPER"})
+        if same
+        else None
+    )
 
 
 _CONV = Operator(
-    "ConvND", _conv_gradient, fixed={"auto_pad": "NOTSET"}, autocast=True, keep_output=0, standard_node=_standard_conv
+    "ConvND",
+    _conv_gradient,
+    fixed={"auto_pad": "NOTSET"},
+    autocast=True,
+    keep_output=0,
+    standard_node=_standard_conv,
 )
 _DECONV = Operator(
     "Deconv",
@@ -123,23 +138,40 @@ def conv(
         arguments = weight, bias, stride, padding, dilation, groups
         return conv(input[None], *arguments, activation=activation, centered=centered).squeeze(0)
     kernel = tuple(int(size) for size in weight.shape[2:])
-    strides, dilations = per_axis(op, "stride", stride, axes), per_axis(op, "dilation", dilation, axes)
+    strides, dilations = (
+        per_axis(op, "stride", stride, axes),
+        per_axis(op, "dilation", dilation, axes),
+    )
     if isinstance(padding, str):
         if padding != "valid" and (padding != "same" or set(strides) != {1}):
-            raise PluginError(f"{op}: padding is {padding!r}, expected 'valid', or 'same' at stride 1")
+            raise PluginError(
+                f"{op}: padding is {padding!r}, expected 'valid', or 'same' at stride 1"
+            )
         padding, centered = 0, padding == "same"
-    pads, floating = list(begin_and_end(op, padding, axes)), list(per_axis(op, "centered", centered, axes))
+    pads, floating = (
+        list(begin_and_end(op, padding, axes)),
+        list(per_axis(op, "centered", centered, axes)),
+    )
     for axis in range(axes):
         # At stride 1 the padding of a centred axis depends on no size.
         if floating[axis] and strides[axis] == 1 and not pads[axis] and not pads[axes + axis]:
             total = (kernel[axis] - 1) * dilations[axis]
             pads[axis], pads[axes + axis], floating[axis] = total // 2, total - total // 2, 0
 
-    if 1 <= axes <= _windows.MOST_TORCH_AXES and not any(floating) and min(pads) >= 0 and activation in _ACTIVATIONS:
+    if (
+        1 <= axes <= _windows.MOST_TORCH_AXES
+        and not any(floating)
+        and min(pads) >= 0
+        and activation in _ACTIVATIONS
+    ):
         shared = [min(pads[axis], pads[axes + axis]) for axis in range(axes)]
-        rest = [(pads[axis] - shared[axis], pads[axes + axis] - shared[axis]) for axis in range(axes)]
+        rest = [
+            (pads[axis] - shared[axis], pads[axes + axis] - shared[axis]) for axis in range(axes)
+        ]
         convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[axes - 1]
-        return _ACTIVATIONS[activation](convolve(_windows.pad(input, rest), weight, bias, strides, shared, dilations, groups))
+        return _ACTIVATIONS[activation](
+            convolve(_windows.pad(input, rest), weight, bias, strides, shared, dilations, groups)
+        )
     return _CONV(
         input,
         weight,
@@ -158,5 +190,13 @@ def conv(
 def spread(grad: Tensor, kernel: Tensor, attributes: dict[str, Any], like: Tensor) -> Tensor:
     """The transpose of sliding one kernel over every plane of `like`."""
     planes = grad.flatten(0, 1)[:, None]
-    whole = _DECONV(planes, kernel[None, None], strides=attributes["strides"], dilations=attributes["dilations"], pads=(0,) * 2 * kernel.dim())
-    return _windows.pad(whole, _windows.margins(attributes, kernel.shape, like, grad), -1).reshape(like.shape)
+    whole = _DECONV(
+        planes,
+        kernel[None, None],
+        strides=attributes["strides"],
+        dilations=attributes["dilations"],
+        pads=(0,) * 2 * kernel.dim(),
+    )
+    return _windows.pad(whole, _windows.margins(attributes, kernel.shape, like, grad), -1).reshape(
+        like.shape
+    )

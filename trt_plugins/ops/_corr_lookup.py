@@ -20,7 +20,9 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
             of_coords.append(_OF_COORDS(*inputs, **saved.attributes) / 2**at)
         if saved.wanted[2 + at]:
             refuse_if_deterministic(_OP, level)
-        of_levels.append(_OF_LEVEL(*inputs, **saved.attributes).to(level.dtype) if saved.wanted[2 + at] else None)
+        of_levels.append(
+            _OF_LEVEL(*inputs, **saved.attributes).to(level.dtype) if saved.wanted[2 + at] else None
+        )
     return [_total(of_fmap1, fmap1.dtype), _total(of_coords, coords.dtype), *of_levels]
 
 
@@ -43,10 +45,14 @@ def corr_pyramid(fmap2: Tensor, num_levels: int = 4, *, along_x: bool = False) -
     return levels
 
 
-def corr_lookup(fmap1: Tensor, pyramid: Sequence[Tensor], coords: Tensor, radius: Ints = 4) -> Tensor:
+def corr_lookup(
+    fmap1: Tensor, pyramid: Sequence[Tensor], coords: Tensor, radius: Ints = 4
+) -> Tensor:
     """RAFT's lookup, without the all-pairs volume. Gives `[N, levels * Dx * Dy, H, W]`.
 
     `coords [N, 2, H, W]` holds absolute (x, y) positions. With `[N, 1, H, W]` it holds x alone and
     each pixel searches its own row, as in RAFT-Stereo; pass `radius=(0, r)` for that.
     """
-    return _LOOKUP(fmap1, as_coordinates(coords), *pyramid, radius=per_axis(_OP, "radius", radius, 2))
+    return _LOOKUP(
+        fmap1, as_coordinates(coords), *pyramid, radius=per_axis(_OP, "radius", radius, 2)
+    )

@@ -47,7 +47,9 @@ def run(op: str, attributes: AttributeItems, inputs: Sequence[Tensor]) -> list[T
         plan.run(buffers, threads=torch.get_num_threads())
         return outputs
     # The caching allocator reuses the workspace only for later work on the same stream.
-    workspace = first.new_empty(plan.workspace_bytes, dtype=torch.uint8) if plan.workspace_bytes else None
+    workspace = (
+        first.new_empty(plan.workspace_bytes, dtype=torch.uint8) if plan.workspace_bytes else None
+    )
     # What torch.cuda.device and current_stream do, at a tenth of their cost.
     device = first.get_device()
     previous = torch._C._cuda_exchangeDevice(device)

@@ -38,7 +38,9 @@ def watching(names: set[str]) -> Iterator[None]:
 class Saved:
     """What a gradient function gets of the forward call."""
 
-    def __init__(self, tensors: Sequence[Tensor], wanted: Sequence[bool], attributes: dict[str, Any]) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], wanted: Sequence[bool], attributes: dict[str, Any]
+    ) -> None:
         self.inputs, self.outputs = tensors[: len(wanted)], tensors[len(wanted) :]
         self.wanted, self.attributes = wanted, attributes
 
@@ -66,7 +68,9 @@ class Operator:
         standard_node: _symbolic.StandardNode | None = None,
     ) -> None:
         self.op = native.op_table()[op]
-        self.name = name or re.sub("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", op).lower()
+        self.name = (
+            name or re.sub("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", op).lower()
+        )
         self._fixed, self._fixed_items = fixed or {}, tuple((fixed or {}).items())
         self._gradient, self._autocast, self._keep_output = gradient, autocast, keep_output
         free = [spec for spec in self.op.attributes if spec.name not in self._fixed]
@@ -76,11 +80,16 @@ class Operator:
         parameters = [f"{_INPUT_TYPES[port.presence]} {port.name}" for port in self.op.inputs]
         parameters += [f"{_ATTRIBUTE_TYPES[spec.kind]} {spec.name}" for spec in free]
         returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
-        _LIBRARY.define(f"{self.name}({', '.join(parameters)}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
+        _LIBRARY.define(
+            f"{self.name}({', '.join(parameters)}) -> {returns}",
+            tags=(torch.Tag.pt2_compliant_tag,),
+        )
         self.overload = getattr(getattr(torch.ops, native.DOMAIN), self.name).default
         _LIBRARY.impl(self.name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
-        torch.library.register_autograd(self.overload, self._backward, setup_context=self._save, lib=_LIBRARY)
+        torch.library.register_autograd(
+            self.overload, self._backward, setup_context=self._save, lib=_LIBRARY
+        )
         if self.op.deployed:
             _symbolic.register(self.name, self.op, self._split, standard_node)
 
@@ -91,7 +100,9 @@ class Operator:
         if self._autocast and torch._C._is_any_autocast_enabled():
             tensors = self._cast(tensors)
         if not torch.compiler.is_compiling() and _is_plain_eager(tensors):
-            return _unwrap(_eager.run(self.op.name, (*attributes.items(), *self._fixed_items), tensors))
+            return _unwrap(
+                _eager.run(self.op.name, (*attributes.items(), *self._fixed_items), tensors)
+            )
         head, rest = tensors[: self._ports - 1], tensors[self._ports - 1 :]
         last = rest if self._last == "variadic" else rest[0] if rest else None
         return self.overload(*head, last, *{**self._defaults, **attributes}.values())
@@ -108,12 +119,18 @@ class Operator:
 
     def _flatten(self, arguments: Sequence[Any]) -> list[Any]:
         *head, last = arguments[: self._ports]
-        return [*head, *last] if self._last == "variadic" else head if last is None else [*head, last]
+        return (
+            [*head, *last] if self._last == "variadic" else head if last is None else [*head, last]
+        )
 
     def _split(self, arguments: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """From the schema's arguments to the node's inputs and attributes."""
-        values = (tuple(value) if isinstance(value, list) else value for value in arguments[self._ports :])
-        return self._flatten(arguments), dict(zip(self._defaults, values, strict=True), **self._fixed)
+        values = (
+            tuple(value) if isinstance(value, list) else value for value in arguments[self._ports :]
+        )
+        return self._flatten(arguments), dict(
+            zip(self._defaults, values, strict=True), **self._fixed
+        )
 
     def _compute(self, *arguments: Any) -> Any:
         inputs, attributes = self._split(arguments)
@@ -124,14 +141,18 @@ class Operator:
         _eager.check_devices(self.op.name, [x.device for x in inputs])
         types = [_eager.tensor_type(x.dtype, x.shape) for x in inputs]
         outputs = native.Node(self.op.name, attributes).infer(types, torch.sym_min, torch.sym_max)
-        return _unwrap([inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in outputs])
+        return _unwrap(
+            [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in outputs]
+        )
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         tensors, attributes = self._split(inputs)
         ctx.attributes = {name: attributes[name] for name in self._defaults}
         ctx.wanted = [x.requires_grad for x in tensors]
         outputs = output if isinstance(output, tuple) else (output,)
-        ctx.save_for_backward(*tensors, *([] if self._keep_output is None else [outputs[self._keep_output]]))
+        ctx.save_for_backward(
+            *tensors, *([] if self._keep_output is None else [outputs[self._keep_output]])
+        )
 
     def _backward(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
         if self._gradient is None:

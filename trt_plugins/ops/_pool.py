@@ -14,20 +14,35 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     (x,), attributes = saved.inputs, saved.attributes
     if attributes["mode"] == "average":
         ones = x.new_ones((1, 1, *x.shape[2:]), dtype=torch.promote_types(x.dtype, torch.float32))
-        shares = _POOL(ones, **attributes) / _POOL(ones, **{**attributes, "divisor": 1}).clamp(min=1)
-        return [spread((grad * shares).to(x.dtype), x.new_ones(attributes["kernel_shape"]), attributes, x)]
+        shares = _POOL(ones, **attributes) / _POOL(ones, **{**attributes, "divisor": 1}).clamp(
+            min=1
+        )
+        return [
+            spread(
+                (grad * shares).to(x.dtype), x.new_ones(attributes["kernel_shape"]), attributes, x
+            )
+        ]
     indices = saved.outputs[0] if saved.outputs else _POOL_WITH_INDICES(x.detach(), **attributes)[1]
     # A window that lies wholly outside has index -1.
     grad, indices = grad.masked_fill(indices < 0, 0), indices.clamp(min=0)
     first = 0 if attributes["index_scope"] == "tensor" else 2
-    flat = x.new_zeros(x.shape).flatten(first).scatter_add(-1, indices.flatten(first), grad.flatten(first))
+    flat = (
+        x.new_zeros(x.shape)
+        .flatten(first)
+        .scatter_add(-1, indices.flatten(first), grad.flatten(first))
+    )
     return [flat.view(x.shape)]
 
 
 _OP = "PoolND"
 _POOL = Operator(_OP, _gradient, fixed={"auto_pad": "NOTSET", "with_indices": 0})
 _POOL_WITH_INDICES = Operator(
-    _OP, _gradient, name="pool_nd_with_indices", fixed={"auto_pad": "NOTSET", "with_indices": 1}, outputs=2, keep_output=1
+    _OP,
+    _gradient,
+    name="pool_nd_with_indices",
+    fixed={"auto_pad": "NOTSET", "with_indices": 1},
+    outputs=2,
+    keep_output=1,
 )
 
 
@@ -35,11 +50,25 @@ def is_unbatched(x: Tensor, kernel_size: Ints) -> bool:
     return isinstance(kernel_size, Sequence) and len(kernel_size) == x.dim() - 1
 
 
-def _pool(operator: Operator, x: Tensor, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints,
-          centered: bool | Sequence[bool], **attributes: Any) -> Any:
+def _pool(
+    operator: Operator,
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints | None,
+    padding: Ints,
+    dilation: Ints,
+    centered: bool | Sequence[bool],
+    **attributes: Any,
+) -> Any:
     if is_unbatched(x, kernel_size):
-        result = _pool(operator, x[None], kernel_size, stride, padding, dilation, centered, **attributes)
-        return tuple(part.squeeze(0) for part in result) if isinstance(result, tuple) else result.squeeze(0)
+        result = _pool(
+            operator, x[None], kernel_size, stride, padding, dilation, centered, **attributes
+        )
+        return (
+            tuple(part.squeeze(0) for part in result)
+            if isinstance(result, tuple)
+            else result.squeeze(0)
+        )
     axes = max(x.dim() - 2, 1)
     return operator(
         x,

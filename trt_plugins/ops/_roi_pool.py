@@ -20,7 +20,11 @@ _OF_X = Operator("RoiMaxPoolGradient")
 
 
 def roi_pool(
-    x: Tensor, rois: Tensor, output_size: Ints, spatial_scale: float = 1.0, convention: str = "torchvision"
+    x: Tensor,
+    rois: Tensor,
+    output_size: Ints,
+    spatial_scale: float = 1.0,
+    convention: str = "torchvision",
 ) -> Tensor:
     """The maximum over each bin of each box: `[R, C, height, width]`.
 

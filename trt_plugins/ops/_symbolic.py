@@ -31,7 +31,12 @@ def register(name: str, op: native.Op, split: Split, standard_node: StandardNode
         traced = list(g.original_node.outputs())
         result = g.op(f"{domain or 'onnx'}::{op_type}", *inputs, outputs=len(traced), **suffixed)
         if domain:
-            _set_types(native.Node(op.name, attributes), inputs, result if len(traced) > 1 else [result], traced)
+            _set_types(
+                native.Node(op.name, attributes),
+                inputs,
+                result if len(traced) > 1 else [result],
+                traced,
+            )
         return result
 
     torch.onnx.register_custom_op_symbolic(f"{native.DOMAIN}::{name}", legacy, _OLDEST_OPSET)
@@ -45,7 +50,14 @@ def register(name: str, op: native.Op, split: Split, standard_node: StandardNode
         inputs, attributes = split(arguments)
         domain, op_type, written = node_for(attributes)
         outputs = len(getattr(getattr(torch.ops, native.DOMAIN), name).default._schema.returns)
-        node = ir.node(op_type, inputs, written, domain=domain, num_outputs=outputs, version=1 if domain else None)
+        node = ir.node(
+            op_type,
+            inputs,
+            written,
+            domain=domain,
+            num_outputs=outputs,
+            version=1 if domain else None,
+        )
         recorder: Any = evaluator.default()
         recorder.nodes.append(node)
         return node.outputs[0] if outputs == 1 else tuple(node.outputs)
@@ -71,10 +83,15 @@ def _legacy_suffix(value: Any) -> str:
     return "s" if isinstance(value, str) else "f" if isinstance(value, float) else "i"
 
 
-def _set_types(node: native.Node, inputs: list[Any], outputs: Sequence[Any], traced: list[Any]) -> None:
+def _set_types(
+    node: native.Node, inputs: list[Any], outputs: Sequence[Any], traced: list[Any]
+) -> None:
     """Gives each output its type and rank, and the sizes that no dynamic input size affects."""
     shapes = [[None] * value.type().dim() for value in traced]
-    if all(isinstance(x.type(), torch.TensorType) and x.type().varyingSizes() is not None for x in inputs):
+    if all(
+        isinstance(x.type(), torch.TensorType) and x.type().varyingSizes() is not None
+        for x in inputs
+    ):
         op = native.op_table()[node.op]
         types = [
             native.TensorType(

@@ -40,11 +40,15 @@ def max_unpool(
     """
     if is_unbatched(input, kernel_size):
         arguments = input[None], indices[None], kernel_size, stride, padding, output_size
-        return max_unpool(*arguments, like=None if like is None else like[None], index_scope=index_scope).squeeze(0)
+        return max_unpool(
+            *arguments, like=None if like is None else like[None], index_scope=index_scope
+        ).squeeze(0)
     axes = max(input.dim() - 2, 1)
     if output_size is not None:
         if like is not None or not axes <= len(output_size) <= axes + 2:
-            raise PluginError(f"{_OP}: output_size has {len(output_size)} entries, expected {axes} or {axes + 2} and no `like`")
+            raise PluginError(
+                f"{_OP}: output_size has {len(output_size)} entries, expected {axes} or {axes + 2} and no `like`"
+            )
         # Both exporters keep a size dynamic only as the shape of a tensor.
         like = input.new_zeros((1, 1, *output_size[-axes:]))
     return _UNPOOL(

@@ -11,14 +11,20 @@ MOST_TORCH_AXES = 3
 Margins = list[tuple[int, int]]
 
 
-def margins(attributes: Mapping[str, Any], kernel: Sequence[int], slid_over: Tensor, windows: Tensor) -> Margins:
+def margins(
+    attributes: Mapping[str, Any], kernel: Sequence[int], slid_over: Tensor, windows: Tensor
+) -> Margins:
     """The padding per axis that makes `slid_over` hold exactly the `windows`. It may be negative."""
     result = []
     centered = attributes.get("centered") or [0] * len(kernel)
     for axis, size in enumerate(slid_over.shape[2:]):
         span = (kernel[axis] - 1) * attributes["dilations"][axis] + 1
         last_start = (windows.shape[2 + axis] - 1) * attributes["strides"][axis]
-        begin = (span - 1) // 2 - (size - 1 - last_start) // 2 if centered[axis] else attributes["pads"][axis]
+        begin = (
+            (span - 1) // 2 - (size - 1 - last_start) // 2
+            if centered[axis]
+            else attributes["pads"][axis]
+        )
         result.append((begin, last_start + span - size - begin))
     return result
 
@@ -59,7 +65,13 @@ def convolution_gradients(
         first = tap * dilations[0]
         met = slice(first, first + (count - 1) * strides[0] + 1, strides[0])
         of_met, of_tap = convolution_gradients(
-            folded_grad, fold(x[:, :, met]), weight[:, :, tap], strides[1:], dilations[1:], groups, wanted
+            folded_grad,
+            fold(x[:, :, met]),
+            weight[:, :, tap],
+            strides[1:],
+            dilations[1:],
+            groups,
+            wanted,
         )
         if of_met is not None:
             of_x[:, :, met] += of_met.unflatten(0, (-1, count)).transpose(1, 2)

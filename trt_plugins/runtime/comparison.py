@@ -39,30 +39,49 @@ def difference(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: f
     got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
     if got.shape != wanted.shape:
-        return Difference(f"{name} of shape {got.shape}, expected {wanted.shape}", np.inf, largest, tolerance)
+        return Difference(
+            f"{name} of shape {got.shape}, expected {wanted.shape}", np.inf, largest, tolerance
+        )
     differing = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
     errors = np.nan_to_num(np.abs(got[differing] - wanted[differing]), nan=np.inf, posinf=np.inf)
-    return Difference(name, float(errors.max(initial=0)), largest, 0 if expected.dtype.kind in "iub" else tolerance)
+    return Difference(
+        name,
+        float(errors.max(initial=0)),
+        largest,
+        0 if expected.dtype.kind in "iub" else tolerance,
+    )
 
 
 def plain_results(node: onnx.NodeProto, values: Arrays) -> Arrays:
     """By the op's plain CPU kernel, which no runtime takes where a tuned one applies."""
     arrays = [np.ascontiguousarray(values[name]) for name in node.input if name]
     types = [native.TensorType(x.dtype.name, x.shape) for x in arrays]
-    plan = native.Plan(native.Node(node.op_type, graphs.attributes_of(node)), types, cuda=False, kernel="plain")
+    plan = native.Plan(
+        native.Node(node.op_type, graphs.attributes_of(node)), types, cuda=False, kernel="plain"
+    )
     outputs = [np.empty(shape, dtype) for dtype, shape in plan.outputs]
     plan.run([x.ctypes.data for x in arrays + outputs], threads=os.cpu_count() or 1)
     return dict(zip(node.output, outputs, strict=True))
 
 
-def compare_node(runtime: str, node: onnx.NodeProto, values: Arrays, expected: Arrays) -> Difference:
+def compare_node(
+    runtime: str, node: onnx.NodeProto, values: Arrays, expected: Arrays
+) -> Difference:
     """Runs the node alone, and gives its worst output."""
     feed = {name: values[name] for name in node.input if name}
-    model = graphs.single_node_model(node, {name: native.TensorType(x.dtype.name, x.shape) for name, x in feed.items()})
+    model = graphs.single_node_model(
+        node, {name: native.TensorType(x.dtype.name, x.shape) for name, x in feed.items()}
+    )
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model, path := Path(folder, "node.onnx"))
         actual = runtimes.load(runtime, path, feed).run()
     rounded = graphs.attributes_of(node).get("allow_tf32") and runtime != runtimes.ORT_CPU
-    tolerance = max(NODE_TOLERANCES[values[node.input[0]].dtype.name], NODE_TOLERANCES["float16"] if rounded else 0)
-    differences = [difference(graphs.label(node), actual[name], expected[name], tolerance) for name in node.output]
+    tolerance = max(
+        NODE_TOLERANCES[values[node.input[0]].dtype.name],
+        NODE_TOLERANCES["float16"] if rounded else 0,
+    )
+    differences = [
+        difference(graphs.label(node), actual[name], expected[name], tolerance)
+        for name in node.output
+    ]
     return min(differences, key=lambda found: (found.passed, -found.error))

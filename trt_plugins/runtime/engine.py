@@ -19,7 +19,9 @@ def register_plugins(trt: Any) -> None:
     registry = trt.get_plugin_registry()
     probe = next(iter(native.op_table())), native.PLUGIN_VERSION, native.DOMAIN
     if registry.get_creator(*probe) is None and not registry.load_library(native.library_path()):
-        raise PluginError(f"TensorRT {trt.__version__} could not load {native.library_path()}; it needs 10.1 or newer")
+        raise PluginError(
+            f"TensorRT {trt.__version__} could not load {native.library_path()}; it needs 10.1 or newer"
+        )
 
 
 @contextlib.contextmanager
@@ -55,20 +57,38 @@ def build_engine(
     trt = import_extra("tensorrt")
     register_plugins(trt)
     cache = None if timing_cache is None else str(timing_cache)
-    with files.replacing(engine_path) as draft, _through_polygraphy(f"build {onnx_path}") as backend:
-        builder, network, parser = backend.network_from_onnx_path(str(onnx_path), strongly_typed=True)
+    with (
+        files.replacing(engine_path) as draft,
+        _through_polygraphy(f"build {onnx_path}") as backend,
+    ):
+        builder, network, parser = backend.network_from_onnx_path(
+            str(onnx_path), strongly_typed=True
+        )
         profile = backend.Profile()
         for name, bounds in (shapes or {}).items():
             profile.add(name, *map(tuple, bounds))
         # The configuration does not keep its monitor alive.
-        monitor = progress_monitor(trt) if (sys.stderr.isatty() if progress is None else progress) else None
+        monitor = (
+            progress_monitor(trt)
+            if (sys.stderr.isatty() if progress is None else progress)
+            else None
+        )
         readable_cache = cache if cache and Path(cache).exists() else None
         config = backend.create_config(
-            builder, network, profiles=[profile], tf32=tf32, load_timing_cache=readable_cache, progress_monitor=monitor
+            builder,
+            network,
+            profiles=[profile],
+            tf32=tf32,
+            load_timing_cache=readable_cache,
+            progress_monitor=monitor,
         )
         if embed_library:
             config.plugins_to_serialize = [native.library_path()]
-        draft.write_bytes(backend.engine_bytes_from_network((builder, network, parser), config, save_timing_cache=cache))
+        draft.write_bytes(
+            backend.engine_bytes_from_network(
+                (builder, network, parser), config, save_timing_cache=cache
+            )
+        )
 
 
 class Engine:
@@ -87,13 +107,18 @@ class Engine:
         if set(feed) != set(self.input_names):
             raise PluginError(f"got the inputs {sorted(feed)}, expected {self.input_names}")
         tensors = [x for x in feed.values() if getattr(x, "is_cuda", False)]
-        feed = {name: x.detach().contiguous() if hasattr(x, "detach") else np.asarray(x, order="C") for name, x in feed.items()}
+        feed = {
+            name: x.detach().contiguous() if hasattr(x, "detach") else np.asarray(x, order="C")
+            for name, x in feed.items()
+        }
         # The runner has a stream of its own, and reuses its output buffers.
         wait = sys.modules["torch"].cuda.current_stream().synchronize if tensors else lambda: None
         wait()
         with _through_polygraphy("run the engine"):
             outputs = self._runner.infer(feed, copy_outputs_to_host=not tensors)
-        copies = {name: y.clone() if hasattr(y, "clone") else y.copy() for name, y in outputs.items()}
+        copies = {
+            name: y.clone() if hasattr(y, "clone") else y.copy() for name, y in outputs.items()
+        }
         wait()
         return copies
 

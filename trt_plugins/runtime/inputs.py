@@ -32,16 +32,26 @@ def special_use(name: str, facts: graphs.Facts) -> onnx.NodeProto | None:
     """The node that takes this value, rearranged at most, as its boxes, coordinates or indices."""
     for node in facts.consumers[name]:
         if graphs.is_ours(node) and node.op_type in native.op_table():
-            if native.op_table()[node.op_type].input(list(node.input).index(name)).role != "features":
+            if (
+                native.op_table()[node.op_type].input(list(node.input).index(name)).role
+                != "features"
+            ):
                 return node
         elif graphs.is_standard(node, "MaxRoiPool", "MaxUnpool") and node.input[1] == name:
             return node
-        elif graphs.is_standard(node, *_MOVES_DATA) and (found := special_use(node.output[0], facts)):
+        elif graphs.is_standard(node, *_MOVES_DATA) and (
+            found := special_use(node.output[0], facts)
+        ):
             return found
     return None
 
 
-def _boxes(shape: tuple[int, ...], node: onnx.NodeProto, features: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+def _boxes(
+    shape: tuple[int, ...],
+    node: onnx.NodeProto,
+    features: tuple[int, ...],
+    rng: np.random.Generator,
+) -> np.ndarray:
     """Boxes over 5 to 50% of each side of the image."""
     given, rows = graphs.attributes_of(node), shape[:-1]
     extents = rng.uniform(0.05, 0.5, (*rows, 2))
@@ -49,21 +59,41 @@ def _boxes(shape: tuple[int, ...], node: onnx.NodeProto, features: tuple[int, ..
     if given.get("convention") == "cntk_relative":
         fields = np.concatenate([corners, extents], -1)
     else:
-        fields = np.concatenate([corners, corners + extents], -1) * (features[:1:-1] * 2) / given.get("spatial_scale", 1)
-    return np.concatenate([rng.integers(features[0], size=(*rows, 1)), fields], -1)[..., -shape[-1] :]
+        fields = (
+            np.concatenate([corners, corners + extents], -1)
+            * (features[:1:-1] * 2)
+            / given.get("spatial_scale", 1)
+        )
+    return np.concatenate([rng.integers(features[0], size=(*rows, 1)), fields], -1)[
+        ..., -shape[-1] :
+    ]
 
 
-def _indices(shape: tuple[int, ...], node: onnx.NodeProto, target: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+def _indices(
+    shape: tuple[int, ...], node: onnx.NodeProto, target: tuple[int, ...], rng: np.random.Generator
+) -> np.ndarray:
     """One cell of each value's own window."""
     given, axes = graphs.attributes_of(node), len(shape) - 2
-    strides, pads, place = given.get("strides", [1] * axes), given.get("pads", [0] * axes), np.indices(shape)
-    cells = [place[2 + at] * strides[at] - pads[at] + rng.integers(given["kernel_shape"][at], size=shape) for at in range(axes)]
+    strides, pads, place = (
+        given.get("strides", [1] * axes),
+        given.get("pads", [0] * axes),
+        np.indices(shape),
+    )
+    cells = [
+        place[2 + at] * strides[at] - pads[at] + rng.integers(given["kernel_shape"][at], size=shape)
+        for at in range(axes)
+    ]
     within_plane = np.ravel_multi_index(tuple(cells), target[2:], mode="clip")
     whole = given.get("index_scope", "plane" if graphs.is_ours(node) else "tensor") == "tensor"
     return within_plane + whole * (place[0] * shape[1] + place[1]) * math.prod(target[2:])
 
 
-def meaningful(shape: tuple[int, ...], node: onnx.NodeProto, sizes: Mapping[str, tuple[int, ...]], rng: np.random.Generator) -> np.ndarray:
+def meaningful(
+    shape: tuple[int, ...],
+    node: onnx.NodeProto,
+    sizes: Mapping[str, tuple[int, ...]],
+    rng: np.random.Generator,
+) -> np.ndarray:
     """`sizes` has the shapes of the node's first input and first output."""
     if node.op_type in ("RoiMaxPool", "MaxRoiPool") and shape[-1:] in ((4,), (5,)):
         return _boxes(shape, node, sizes[node.input[0]], rng)
@@ -74,14 +104,18 @@ def meaningful(shape: tuple[int, ...], node: onnx.NodeProto, sizes: Mapping[str,
     return np.zeros(shape)
 
 
-def input_shapes(model: onnx.ModelProto, shapes: Mapping[str, profiles.Shape], facts: graphs.Facts) -> dict[str, profiles.Shape]:
+def input_shapes(
+    model: onnx.ModelProto, shapes: Mapping[str, profiles.Shape], facts: graphs.Facts
+) -> dict[str, profiles.Shape]:
     """Axes that share a name in the file share a size."""
     profiles.check_names(model, shapes)
     infos = graphs.graph_inputs(model)
     named = {
         dim.dim_param: size
         for info in infos
-        for dim, size in zip(info.type.tensor_type.shape.dim, shapes.get(info.name, ()), strict=False)
+        for dim, size in zip(
+            info.type.tensor_type.shape.dim, shapes.get(info.name, ()), strict=False
+        )
     }
     result = dict(shapes)
     for info in (info for info in infos if info.name not in shapes):
@@ -89,6 +123,8 @@ def input_shapes(model: onnx.ModelProto, shapes: Mapping[str, profiles.Shape], f
         boxes = len(sizes) == 2 and special_use(info.name, facts) is not None
         for axis in (axis for axis, size in enumerate(sizes) if size is None):
             usual = SPATIAL if axis else BOXES if boxes else BATCH
-            sizes[axis] = named.setdefault(dims[axis].dim_param, usual) if dims[axis].dim_param else usual
+            sizes[axis] = (
+                named.setdefault(dims[axis].dim_param, usual) if dims[axis].dim_param else usual
+            )
         result[info.name] = tuple(size or 0 for size in sizes)
     return result

@@ -44,11 +44,19 @@ class RunnerArgs(BaseRunnerArgs):
 
     def add_to_script_impl(self, script: Any) -> None:
         loading = self.arg_groups[OnnxLoadArgs]
-        model = loading.add_to_script(script, serialize_model=True) if loading.must_use_onnx_loader() else self.arg_groups[ModelArgs].path
+        model = (
+            loading.add_to_script(script, serialize_model=True)
+            if loading.must_use_onnx_loader()
+            else self.arg_groups[ModelArgs].path
+        )
         script.add_import(imports=["SessionWithPlugins"], frm=__name__)
         script.add_import(imports=["OnnxrtRunner"], frm="polygraphy.backend.onnxrt")
-        session = make_invocable("SessionWithPlugins", model, providers=self.arg_groups[OnnxrtSessionArgs].providers)
-        script.add_runner(make_invocable("OnnxrtRunner", script.add_loader(session, "build_session_with_plugins")))
+        session = make_invocable(
+            "SessionWithPlugins", model, providers=self.arg_groups[OnnxrtSessionArgs].providers
+        )
+        script.add_runner(
+            make_invocable("OnnxrtRunner", script.add_loader(session, "build_session_with_plugins"))
+        )
 
 
 def argument_groups() -> list[BaseRunnerArgs]:

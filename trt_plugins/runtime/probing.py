@@ -18,7 +18,11 @@ def values_inside(path: files.PathLike, names: Iterable[str], feed: Arrays) -> A
     """The file's outputs, and the named values of its main graph."""
     model = files.load_model(path)
     known = {info.name for info in model.graph.output} | set(feed)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name and name not in known)
+    model.graph.output.extend(
+        onnx.ValueInfoProto(name=name)
+        for name in dict.fromkeys(names)
+        if name and name not in known
+    )
     with tempfile.TemporaryDirectory() as folder:
         opened = Path(folder, "opened.onnx")
         files.write_model(model, opened)
@@ -28,23 +32,48 @@ def values_inside(path: files.PathLike, names: Iterable[str], feed: Arrays) -> A
             raise
         except Exception as error:
             shapes = ", ".join(f"{name}:{list(x.shape)}" for name, x in feed.items())
-            raise PluginError(f"ONNX Runtime cannot run {path} on the CPU with inputs {shapes}: {first_line(error)}") from None
+            raise PluginError(
+                f"ONNX Runtime cannot run {path} on the CPU with inputs {shapes}: {first_line(error)}"
+            ) from None
 
 
-def make_inputs(path: files.PathLike, shapes: Mapping[str, profiles.Shape] | None = None, given: files.PathLike | None = None, seed: int = 0) -> Arrays:
+def make_inputs(
+    path: files.PathLike,
+    shapes: Mapping[str, profiles.Shape] | None = None,
+    given: files.PathLike | None = None,
+    seed: int = 0,
+) -> Arrays:
     """The inputs in the .npz file `given`, and generated ones for the rest."""
     model, rng = files.load_model(path, weights=False), np.random.default_rng(seed)
     facts, feed = graphs.Facts(model), inputs.read_inputs(model, given) if given else {}
-    sizes = inputs.input_shapes(model, {**(shapes or {}), **{name: x.shape for name, x in feed.items()}}, facts)
+    sizes = inputs.input_shapes(
+        model, {**(shapes or {}), **{name: x.shape for name, x in feed.items()}}, facts
+    )
     special = {}
     for info in (info for info in graphs.graph_inputs(model) if info.name not in feed):
-        dtype, shape = onnx.helper.tensor_dtype_to_np_dtype(facts.types[info.name]), sizes[info.name]
+        dtype, shape = (
+            onnx.helper.tensor_dtype_to_np_dtype(facts.types[info.name]),
+            sizes[info.name],
+        )
         if node := inputs.special_use(info.name, facts):
             special[info.name] = node
-        feed[info.name] = np.asarray(np.zeros(shape) if node else np.ones(shape) if dtype.kind in "iub" else rng.standard_normal(shape), dtype)
+        feed[info.name] = np.asarray(
+            np.zeros(shape)
+            if node
+            else np.ones(shape)
+            if dtype.kind in "iub"
+            else rng.standard_normal(shape),
+            dtype,
+        )
     if special:
-        seen = values_inside(path, [name for node in special.values() for name in (node.input[0], node.output[0])], feed)
+        seen = values_inside(
+            path,
+            [name for node in special.values() for name in (node.input[0], node.output[0])],
+            feed,
+        )
         for name, node in special.items():
-            values = inputs.meaningful(sizes[name], node, {key: x.shape for key, x in seen.items()}, rng)
+            values = inputs.meaningful(
+                sizes[name], node, {key: x.shape for key, x in seen.items()}, rng
+            )
             feed[name] = values.astype(feed[name].dtype)
     return feed

@@ -21,7 +21,12 @@ def progress_monitor(trt: Any, stream: TextIO | None = None) -> Any:
         def step_complete(self, phase_name: str, step: int) -> bool:
             total = max(self.steps.get(phase_name, 1), step + 1)
             bar = "#" * (_WIDTH * (step + 1) // total)
-            print(f"\r\x1b[K[{bar:{_WIDTH}}] {step + 1}/{total} {phase_name[:40]}", end="", file=out, flush=True)
+            print(
+                f"\r\x1b[K[{bar:{_WIDTH}}] {step + 1}/{total} {phase_name[:40]}",
+                end="",
+                file=out,
+                flush=True,
+            )
             return True
 
         def phase_finish(self, phase_name: str) -> None:

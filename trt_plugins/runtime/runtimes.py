@@ -20,7 +20,12 @@ from trt_plugins.runtime import engine
 from trt_plugins.runtime.session import CPU, CUDA, TENSORRT, Provider, ort_session
 
 Arrays = dict[str, np.ndarray]
-ORT_CPU, ORT_CUDA, ORT_TENSORRT, ENGINE = "ONNX Runtime CPU", "ONNX Runtime CUDA", "ONNX Runtime TensorRT", "TensorRT engine"
+ORT_CPU, ORT_CUDA, ORT_TENSORRT, ENGINE = (
+    "ONNX Runtime CPU",
+    "ONNX Runtime CUDA",
+    "ONNX Runtime TensorRT",
+    "TensorRT engine",
+)
 _PROVIDERS = {ORT_CPU: [CPU], ORT_CUDA: [CUDA, CPU], ORT_TENSORRT: [TENSORRT, CUDA, CPU]}
 
 
@@ -66,7 +71,11 @@ def why_missing(runtime: str) -> str | None:
     if runtime != ORT_CPU and not native.has_cuda():
         return "this library was built without CUDA"
     if runtime == ENGINE:
-        return None if importlib.util.find_spec("tensorrt") else "TensorRT is not installed (the [tensorrt] extra)"
+        return (
+            None
+            if importlib.util.find_spec("tensorrt")
+            else "TensorRT is not installed (the [tensorrt] extra)"
+        )
     if not importlib.util.find_spec("onnxruntime"):
         return "ONNX Runtime is not installed (the [cpu] or [cuda] extra)"
     if _PROVIDERS[runtime][0] not in import_extra("onnxruntime").get_available_providers():
@@ -99,18 +108,27 @@ class Loaded:
         return 1000 * statistics.median(times[2:])
 
 
-def _in_session(runtime: str, path: files.PathLike, inputs: Arrays, tf32: bool, options: Any) -> Loaded:
+def _in_session(
+    runtime: str, path: files.PathLike, inputs: Arrays, tf32: bool, options: Any
+) -> Loaded:
     onnxruntime = import_extra("onnxruntime")
     options = options or onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    providers: list[Provider] = [(name, {"use_tf32": int(tf32)}) if name == CUDA else name for name in _PROVIDERS[runtime]]
+    providers: list[Provider] = [
+        (name, {"use_tf32": int(tf32)}) if name == CUDA else name for name in _PROVIDERS[runtime]
+    ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         session = ort_session(path, providers, options)
     if session.get_providers()[0] != _PROVIDERS[runtime][0]:
-        raise PluginError(f"{_PROVIDERS[runtime][0]} did not start: its CUDA, cuDNN or TensorRT libraries failed to load")
+        raise PluginError(
+            f"{_PROVIDERS[runtime][0]} did not start: its CUDA, cuDNN or TensorRT libraries failed to load"
+        )
     session.disable_fallback()
-    names, device = [info.name for info in session.get_outputs()], "cpu" if runtime == ORT_CPU else "cuda"
+    names, device = (
+        [info.name for info in session.get_outputs()],
+        "cpu" if runtime == ORT_CPU else "cuda",
+    )
 
     @functools.cache
     def binding() -> Any:
@@ -121,15 +139,22 @@ def _in_session(runtime: str, path: files.PathLike, inputs: Arrays, tf32: bool, 
             bound.bind_output(name, device)
         return bound
 
-    return Loaded(lambda: dict(zip(names, session.run(None, inputs), strict=True)), lambda: session.run_with_iobinding(binding()))
+    return Loaded(
+        lambda: dict(zip(names, session.run(None, inputs), strict=True)),
+        lambda: session.run_with_iobinding(binding()),
+    )
 
 
-def load(runtime: str, path: files.PathLike, inputs: Arrays, tf32: bool = True, options: Any = None) -> Loaded:
+def load(
+    runtime: str, path: files.PathLike, inputs: Arrays, tf32: bool = True, options: Any = None
+) -> Loaded:
     """An engine is built for the inputs' shapes, saved, and loaded again."""
     if runtime != ENGINE:
         return _in_session(runtime, path, inputs, tf32, options)
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "model.engine")
-        engine.build_engine(path, saved, shapes={name: [x.shape] * 3 for name, x in inputs.items()}, tf32=tf32)
+        engine.build_engine(
+            path, saved, shapes={name: [x.shape] * 3 for name, x in inputs.items()}, tf32=tf32
+        )
         run = functools.partial(engine.load_engine(saved), inputs)
     return Loaded(run, run)

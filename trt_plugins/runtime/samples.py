@@ -16,9 +16,15 @@ _SAMPLES: dict[str, tuple[dict[str, Any], list[tuple[int, ...]]]] = {
     "Carafe": ({"kernel_size": 3, "from_logits": 1}, [_MAP, (1, 36, 12, 16)]),
     "Correlation": ({"shifts": [3, 5], "shift_step": [2, 2]}, [_MAP, _MAP]),
     "CorrLookup": ({"radius": [1, 1]}, [_MAP, (1, 2, 12, 16), _MAP, (1, 4, 6, 8)]),
-    "Deconv": ({"strides": [2, 2], "pads": [1] * 4, "group": 4, "activation": "relu6"}, [_MAP, (4, 1, 4, 4), (4,)]),
+    "Deconv": (
+        {"strides": [2, 2], "pads": [1] * 4, "group": 4, "activation": "relu6"},
+        [_MAP, (4, 1, 4, 4), (4,)],
+    ),
     "ConvND": ({"pads": [1] * 8}, [(1, 2, 4, 4, 4, 5), (3, 2, 3, 3, 3, 3)]),
-    "RoiMaxPool": ({"pooled_shape": [3, 4], "spatial_scale": 0.25, "convention": "mmcv"}, [_MAP, (6, 5)]),
+    "RoiMaxPool": (
+        {"pooled_shape": [3, 4], "spatial_scale": 0.25, "convention": "mmcv"},
+        [_MAP, (6, 5)],
+    ),
     "CornerPool": ({"mode": "left"}, [_MAP]),
     "PoolND": ({**_HALVING, "with_indices": 1}, [_MAP]),
     "UnpoolND": (_HALVING, [(1, 4, 6, 8), (1, 4, 6, 8)]),
@@ -28,10 +34,18 @@ _SAMPLES: dict[str, tuple[dict[str, Any], list[tuple[int, ...]]]] = {
 def sample(op: str, dtype: str = "float32") -> tuple[onnx.NodeProto, Arrays]:
     (attributes, shapes), rng = _SAMPLES[op], np.random.default_rng(0)
     names = [f"{native.op_table()[op].input(at).name}{at}" for at in range(len(shapes))]
-    node = graphs.plugin_node(op, names, ["y", "indices"][: 1 + attributes.get("with_indices", 0)], op, **attributes)
+    node = graphs.plugin_node(
+        op, names, ["y", "indices"][: 1 + attributes.get("with_indices", 0)], op, **attributes
+    )
     feed = {}
     for at, (name, shape) in enumerate(zip(names, shapes, strict=True)):
         role = native.op_table()[op].input(at).role
-        values = rng.standard_normal(shape) if role == "features" else inputs.meaningful(shape, node, {names[0]: _MAP, "y": _MAP}, rng)
-        feed[name] = values.astype({"features": dtype, "coordinates": "float32", "indices": "int64"}[role])
+        values = (
+            rng.standard_normal(shape)
+            if role == "features"
+            else inputs.meaningful(shape, node, {names[0]: _MAP, "y": _MAP}, rng)
+        )
+        feed[name] = values.astype(
+            {"features": dtype, "coordinates": "float32", "indices": "int64"}[role]
+        )
     return node, feed

@@ -26,7 +26,9 @@ def _with_shim(provider: Provider) -> tuple[str, dict[str, Any]]:
 
 
 def ort_session(
-    path: str | os.PathLike[str] | bytes, providers: Sequence[Provider] | None = None, options: Any = None
+    path: str | os.PathLike[str] | bytes,
+    providers: Sequence[Provider] | None = None,
+    options: Any = None,
 ) -> Any:
     """An `onnxruntime.InferenceSession` of a file, or of a serialized model.
 
@@ -35,7 +37,10 @@ def ort_session(
     """
     onnxruntime = import_extra("onnxruntime")
     available = onnxruntime.get_available_providers()
-    asked = [_with_shim(entry) for entry in providers or [name for name in (CUDA, CPU) if name in available]]
+    asked = [
+        _with_shim(entry)
+        for entry in providers or [name for name in (CUDA, CPU) if name in available]
+    ]
     on_gpu = [name for name, _ in asked if name in (CUDA, TENSORRT)]
     # Finds the CUDA and cuDNN wheels, unless PyTorch has already loaded its own.
     if set(on_gpu) & set(available) and "torch" not in sys.modules:
@@ -46,7 +51,11 @@ def ort_session(
         _registered.add(options)
     session = onnxruntime.InferenceSession(path, options, asked)
     if missing := [name for name in on_gpu if name not in session.get_providers()]:
-        cause = "its libraries or the GPU failed to load" if missing[0] in available else "this ONNX Runtime build lacks it"
+        cause = (
+            "its libraries or the GPU failed to load"
+            if missing[0] in available
+            else "this ONNX Runtime build lacks it"
+        )
         warnings.warn(
             f"{missing[0]} was asked for and not obtained ({cause}), so the session runs on "
             f"{session.get_providers()[0]}. `trt-plugins doctor` says more.",
@@ -54,5 +63,9 @@ def ort_session(
             stacklevel=2,
         )
     elif not native.has_cuda() and CUDA in on_gpu:
-        warnings.warn("This trt_plugins was built without CUDA, so its nodes run on the CPU.", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            "This trt_plugins was built without CUDA, so its nodes run on the CPU.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
     return session

@@ -139,7 +139,7 @@ struct LogitsGradient : Gradient<T> {
   }
 };
 
-extern const Kernel kCudaFeaturesGradient, kCudaMasksGradient, kCudaNormalizedMasks,
-    kCudaLogitsGradient;
+extern const Kernel kCudaOfFeaturePixels, kCudaOfMaskPixels, kCudaFeaturesGradient,
+    kCudaMasksGradient, kCudaNormalizedMasks, kCudaLogitsGradient;
 
 }  // namespace trt_plugins::carafe

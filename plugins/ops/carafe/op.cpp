@@ -56,9 +56,11 @@ std::vector<Op> describe() {
   normalizer.deployed = false;
   return {forward, normalizer,
           gradient_of(forward, "CarafeFeaturesGradient", of_masks_rule<0>, Role::Features,
-                      {&kPlainCpu<FeaturesGradient>}, CUDA_KERNELS(&kCudaFeaturesGradient)),
+                      {&kPlainCpu<FeaturesGradient>},
+                      CUDA_KERNELS(&kCudaOfFeaturePixels, &kCudaFeaturesGradient)),
           gradient_of(forward, "CarafeMasksGradient", of_masks_rule<1>, Role::Features,
-                      {&kPlainCpu<MasksGradient>}, CUDA_KERNELS(&kCudaMasksGradient)),
+                      {&kPlainCpu<MasksGradient>},
+                      CUDA_KERNELS(&kCudaOfMaskPixels, &kCudaMasksGradient)),
           gradient_of(forward, "CarafeLogitsGradient", logits_gradient_rule, Role::Features,
                       {&kPlainCpu<LogitsGradient>}, CUDA_KERNELS(&kCudaLogitsGradient))};
 }

@@ -62,7 +62,9 @@ __device__ void load_weights(Geometry shape, const T* masks, int64_t slab, int y
     for (int tap = 0; tap < kTaps; ++tap, first += step)
 #pragma unroll
       for (int column = 0; column < kColumns; ++column)
-        weights[tap][column] = column < valid ? float(first[column % kScale * int(shape.plane()) + column / kScale]) : 0;
+        weights[tap][column] =
+            column < valid ? float(first[column % kScale * int(shape.plane()) + column / kScale])
+                           : 0;
     softmax(weights);
   } else if (kColumns != 3 && shape.width * kScale % kColumns == 0 && is_aligned<kColumns>(masks)) {
 #pragma unroll
@@ -72,7 +74,8 @@ __device__ void load_weights(Geometry shape, const T* masks, int64_t slab, int y
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap, first += step)
 #pragma unroll
-      for (int column = 0; column < kColumns; ++column) weights[tap][column] = column < valid ? float(first[column]) : 0;
+      for (int column = 0; column < kColumns; ++column)
+        weights[tap][column] = column < valid ? float(first[column]) : 0;
   }
 }
 
@@ -124,7 +127,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   float weights[kKernel * kKernel][L::kColumns];
   load_weights<kScale>(shape, masks, slab, active ? y : 0, active ? x : 0, weights);
   output += first_plane * output_plane + y * shape.width * kScale + x;
-  const bool whole = L::kColumns != 3 && valid >= L::kColumns && is_aligned<L::kColumns>(output) && output_plane % L::kColumns == 0;
+  const bool whole = L::kColumns != 3 && valid >= L::kColumns && is_aligned<L::kColumns>(output) &&
+                     output_plane % L::kColumns == 0;
 
   for (int channel = 0, buffer = 0; channel < channels; channel += L::kStep, buffer ^= 1) {
 #pragma unroll
@@ -153,8 +157,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
           for (int at = 0; at < L::kColumns; ++at)
             sums[at] += weights[i * kKernel + j][at] * values[at / kScale + j];
       }
-      if (whole) store_aligned<L::kColumns>(output, sums);
-      else store_run<L::kColumns>(output, valid, sums);
+      if (whole)
+        store_aligned<L::kColumns>(output, sums);
+      else
+        store_run<L::kColumns>(output, valid, sums);
     }
   }
 }

@@ -10,8 +10,14 @@ enum class Activation { None, Relu, Relu6 };
 // NaN passes through, as in PyTorch.
 template <class Real>
 HOST_DEVICE Real activate(Real value, Activation activation) {
-  if (activation != Activation::None && value < 0) return 0;
-  return activation == Activation::Relu6 && value > 6 ? 6 : value;
+  const Real low = activation == Activation::None ? -INFINITY : 0,
+             high = activation == Activation::Relu6 ? 6 : INFINITY;
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;\nmin.NaN.f32 %0, %0, %2;" : "+f"(value) : "f"(low), "f"(high));
+  return value;
+#else
+  return value < low ? low : value > high ? high : value;
+#endif
 }
 
 std::vector<AttributeSpec> convolution_attributes(std::vector<AttributeSpec> more);

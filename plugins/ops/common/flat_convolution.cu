@@ -10,7 +10,7 @@ constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBuffers = 3;
 constexpr int kWarpPositions = 64, kPositions = kWarps * kWarpPositions;
 constexpr int kMatrixRows = 16, kMatrixPositions = 8,
               kPositionTiles = kWarpPositions / kMatrixPositions;
-constexpr int kTallRows = 64, kMostInnerTaps = 32;
+constexpr int kTallRows = 64, kMostInnerTaps = 32, kMostPasses = 8;
 constexpr size_t kMostStageBytes = 32 << 10;
 constexpr int kResultPitch = kWarpPositions + 8;
 
@@ -132,8 +132,8 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   int block = blockIdx.x;
   const int row_tile = take(block, packing.row_tiles);
-  const int64_t first_position =
-      int64_t{take(block, ceil_div(shape.length, kPositions))} * kPositions;
+  const int64_t first_slot = int64_t{take(block, packing.computed / kPositions)} * kPositions;
+  const int64_t first_position = packing.first_position + first_slot;
   const int64_t group = block;
 
   for (int at = threadIdx.x; at < kPositions; at += kThreads)
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
   }
 
   const uint4* group_frame =
-      packing.frame + group * 2 * packing.steps * packing.positions + first_position;
+      packing.frame + group * 2 * packing.steps * packing.positions + first_slot;
   const uint4* frame = group_frame;
   const uint4* weights =
       packing.weights + (group * packing.row_tiles + row_tile) * packing.weight_chunks();
@@ -229,13 +229,25 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
 int tile_rows_of(double rows) { return rows <= 2 * kMatrixRows ? kMatrixRows : kTallRows; }
 
 // In floating point, since an unsuitable shape could overflow any integer.
-double packed_bytes(const Call& call, const Convolution& shape, double frame) {
-  const auto whole = [](double value, int multiple) {
-    return std::ceil(value / multiple) * multiple;
-  };
-  const FlatWeights sizes = flat_weights(shape);
-  return shape.groups * whole(sizes.depth * size_of(call.type()), 2 * sizeof(uint4)) *
-         (frame + 2 * kPositions + whole(sizes.rows, tile_rows_of(sizes.rows)) * sizes.taps);
+struct PackedSizes {
+  double per_position, weights;
+
+  PackedSizes(const Call& call, const Convolution& shape) {
+    const auto whole = [](double value, int multiple) {
+      return std::ceil(value / multiple) * multiple;
+    };
+    const FlatWeights sizes = flat_weights(shape);
+    per_position = shape.groups * whole(sizes.depth * size_of(call.type()), 2 * sizeof(uint4));
+    weights = per_position * whole(sizes.rows, tile_rows_of(sizes.rows)) * sizes.taps;
+  }
+};
+
+// How many positions one pass can compute, in whole blocks.
+int64_t positions_per_pass(const Call& call, const FlatConvolution& shape) {
+  const PackedSizes bytes(call, shape);
+  const double room = (flat_cuda_workspace(call, shape) - bytes.weights) / bytes.per_position;
+  return (std::max<int64_t>(room - round_up(shape.reach, kMatrixPositions), 0)) / kPositions *
+         kPositions;
 }
 
 // The largest stage that fits: most inner taps first, then enough steps to be worth a barrier.
@@ -271,38 +283,42 @@ size_t flat_cuda_workspace(const Call& call, const Convolution& convolution) {
       call.inputs[0].bytes() + call.inputs[1].bytes() + call.outputs[0].bytes();
   if (convolution.in_channels == 1 && convolution.out_channels == 1 && convolution.groups > 1)
     return 0;
-  return std::min(packed_bytes(call, convolution, flat_frame_bound(convolution)),
-                  kMostPerTensorByte * tensor_bytes);
+  const PackedSizes bytes(call, convolution);
+  return std::min(
+      bytes.weights + bytes.per_position * (flat_frame_bound(convolution) + 2 * kPositions),
+      kMostPerTensorByte * tensor_bytes);
 }
 
 bool flat_cuda_applies(const Call& call, const Convolution& convolution) {
   const auto shape = FlatConvolution::of(convolution);
-  return shape && packed_bytes(call, convolution, shape->length + shape->reach) <=
-                      flat_cuda_workspace(call, convolution);
+  return shape && kMostPasses * positions_per_pass(call, *shape) >= shape->length;
 }
 
 void run_flat_on_cuda(const Call& call, const Convolution& convolution) {
   const FlatConvolution shape = *FlatConvolution::of(convolution);
   with_feature_type(call, [&]<class T>(T) {
+    const int64_t passes = ceil_div(shape.length, positions_per_pass(call, shape));
     Packing packing{};
     packing.steps = ceil_div(shape.depth, 2 * kPerVector<T>);
     packing.tile_rows = tile_rows_of(shape.rows);
     packing.row_tiles = ceil_div(shape.rows, packing.tile_rows);
-    packing.positions =
-        round_up(round_up(shape.length, kPositions) + shape.reach, kMatrixPositions);
+    packing.computed = round_up(ceil_div(shape.length, passes), kPositions);
+    packing.positions = packing.computed + round_up(shape.reach, kMatrixPositions);
     packing.tf32 = call.attributes.integer("allow_tf32");
     packing.frame = static_cast<uint4*>(call.launch.workspace);
     packing.weights = packing.frame + packing.positions * 2 * packing.steps * shape.groups;
     const Staging staging = choose_staging(shape, packing);
-    launch_packing<T>(call, shape, packing);
-
-    const Grid grid{ceil_div(shape.length, kPositions) * packing.row_tiles * shape.groups, kThreads,
+    const Grid grid{packing.computed / kPositions * packing.row_tiles * shape.groups, kThreads,
                     sizeof(Tables) + kBuffers * staging.chunks() * sizeof(uint4)};
     with_constant<1, kTallRows / kMatrixRows>(
         packing.tile_rows / kMatrixRows, [&]<int kRowTiles>(Constant<kRowTiles>) {
           constexpr bool kIsFloat = std::is_same_v<T, float>;
-          launch(packing.tf32 ? convolve<T, kRowTiles, false> : convolve<T, kRowTiles, kIsFloat>,
-                 call, grid, shape, packing, staging, ConvolutionBuffers<T>(call));
+          for (; packing.first_position < shape.length;
+               packing.first_position += packing.computed) {
+            launch_packing<T>(call, shape, packing);
+            launch(packing.tf32 ? convolve<T, kRowTiles, false> : convolve<T, kRowTiles, kIsFloat>,
+                   call, grid, shape, packing, staging, ConvolutionBuffers<T>(call));
+          }
         });
   });
 }

@@ -145,11 +145,8 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
   for (int row = 0; row < rows; ++row) {
     const float bias =
         buffers.bias_of(group * shape.out_channels + (first_row + row) / shape.out_phases);
-    const float low = activation == Activation::None ? -INFINITY : 0,
-                high = activation == Activation::Relu6 ? 6 : INFINITY;
     float* values = results + row * pitch;
-    for (int at = 0; at < pitch; ++at)
-      values[at] = std::min(std::max(values[at] + bias, low), high);
+    for (int at = 0; at < pitch; ++at) values[at] = activate(values[at] + bias, activation);
   }
   // At stride 2, two rows are the even and odd outputs of one line, and are written together.
   for (int row = 0; row < rows; row += step == 2 ? 2 : 1) {

@@ -16,7 +16,8 @@ struct Packing {
   int steps, tile_rows, row_tiles;
   // Inner taps are those of the last axes, close enough together to share one staged run.
   int inner_taps, outer_taps;
-  int64_t positions;
+  // The frame is packed and multiplied in passes, each of as many positions as the workspace holds.
+  int64_t first_position, computed, positions;
   bool tf32;
   uint4 *frame, *weights;
 
@@ -39,14 +40,14 @@ template <class T>
 __device__ void pack_frame(const FlatConvolution& shape, const Packing& packing, const T* x,
                            int block) {
   constexpr int kDepth = kPerVector<T>;
-  const int64_t position =
+  const int64_t slot =
       int64_t{take(block, ceil_div(packing.positions, kPackThreads))} * kPackThreads + threadIdx.x;
+  const int64_t position = packing.first_position + slot;
   const int first_chunk = take(block, ceil_div(2 * packing.steps, kPackChunks)) * kPackChunks;
   const int64_t group = block, plane = shape.window.inputs;
-  if (position >= packing.positions) return;
+  if (slot >= packing.positions) return;
   x += group * shape.in_channels * plane;
-  uint4* to =
-      packing.frame + (group * 2 * packing.steps + first_chunk) * packing.positions + position;
+  uint4* to = packing.frame + (group * 2 * packing.steps + first_chunk) * packing.positions + slot;
   const int chunks = min(kPackChunks, 2 * packing.steps - first_chunk);
 
   if (shape.in_phases == 1) {
@@ -126,7 +127,9 @@ __global__ void __launch_bounds__(kPackThreads)
 template <class T>
 void launch_packing(const Call& call, const FlatConvolution& shape, const Packing& packing) {
   const int64_t weight_blocks =
-      ceil_div(packing.weight_chunks() * packing.row_tiles * shape.groups, kPackThreads);
+      packing.first_position > 0
+          ? 0
+          : ceil_div(packing.weight_chunks() * packing.row_tiles * shape.groups, kPackThreads);
   const int64_t frame_blocks = ceil_div(packing.positions, kPackThreads) *
                                ceil_div(2 * packing.steps, kPackChunks) * shape.groups;
   launch(pack_operands<T>, call, {weight_blocks + frame_blocks, kPackThreads}, shape, packing,

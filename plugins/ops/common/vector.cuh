@@ -84,7 +84,8 @@ __device__ __forceinline__ void store_aligned(T* to, const float* values) {
 template <int kCount, class T>
 __device__ __forceinline__ void store_run(T* to, int valid, const float* values) {
   if constexpr ((kCount & (kCount - 1)) == 0)
-    if (valid >= kCount && (kCount == 1 || is_aligned<kCount>(to))) return store_aligned<kCount>(to, values);
+    if (valid >= kCount && (kCount == 1 || is_aligned<kCount>(to)))
+      return store_aligned<kCount>(to, values);
   if constexpr (kCount > 1) {
     constexpr int kHalf = kCount / 2;
     store_run<kHalf>(to, valid, values);

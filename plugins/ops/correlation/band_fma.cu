@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, kStep == 1 ? 4 : 2)
     }
   });
 
-  const float scale = maps.scale;
+  const float scale = maps.float_scale;
   const int valid = maps.x.input - band.left - x;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {

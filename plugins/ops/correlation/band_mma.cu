@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, kStep == 1 ? 2 : 1)
   using Sorted = T[kBandRows][B::kShifts][kSortedPitch];
   static_assert(kThreads / kWarp * sizeof(Sorted) <= B::kSharedBytes);
   Sorted& sorted = dynamic_shared<Sorted>()[warp];
-  const float scale = maps.scale;
+  const float scale = maps.float_scale;
   const int pixel = lane / 4;
   // At step 2, just one of a lane's two columns has its pixel's parity.
 #pragma unroll

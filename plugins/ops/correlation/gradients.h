@@ -76,6 +76,6 @@ using GradientOfA = Gradient<T, false>;
 template <class T>
 using GradientOfB = Gradient<T, true>;
 
-extern const Kernel kCudaGradientOfA, kCudaGradientOfB;
+extern const Kernel kCudaQuadsOfA, kCudaQuadsOfB, kCudaGradientOfA, kCudaGradientOfB;
 
 }  // namespace trt_plugins::correlation

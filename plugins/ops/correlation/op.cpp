@@ -47,7 +47,8 @@ Geometry::Geometry(const Call& call)
       x(axis_of(call.attributes, 1)),
       metric(call.attributes.choice<Metric>("metric")) {
   // A gradient op has the output's gradient as its last input.
-  const Tensor &a = call.inputs[0], &output = call.inputs.size() > 2 ? call.inputs[2] : call.outputs[0];
+  const Tensor &a = call.inputs[0],
+               &output = call.inputs.size() > 2 ? call.inputs[2] : call.outputs[0];
   const int64_t groups = call.attributes.integer("group");
   slabs = a[0] * groups;
   channels = a[1] / groups;
@@ -79,9 +80,9 @@ std::vector<Op> describe() {
                                         &kCudaScanline, &kCudaPlain)};
   return {forward,
           gradient_of(forward, "CorrelationAGradient", gradient_rule<shape_rule, 0>, Role::Features,
-                      {&kPlainCpu<GradientOfA>}, CUDA_KERNELS(&kCudaGradientOfA)),
+                      {&kPlainCpu<GradientOfA>}, CUDA_KERNELS(&kCudaQuadsOfA, &kCudaGradientOfA)),
           gradient_of(forward, "CorrelationBGradient", gradient_rule<shape_rule, 1>, Role::Features,
-                      {&kPlainCpu<GradientOfB>}, CUDA_KERNELS(&kCudaGradientOfB))};
+                      {&kPlainCpu<GradientOfB>}, CUDA_KERNELS(&kCudaQuadsOfB, &kCudaGradientOfB))};
 }
 
 }  // namespace trt_plugins::correlation

@@ -55,12 +55,8 @@ size_t quads_workspace(const Call& call) {
 QuadMaps prepare_quads(const Call& call) {
   const Tensor &a = call.inputs[0], &b = call.inputs[1];
   const Pointwise shape = *quad_shape(call);
-  QuadMaps maps{shape,
-                round_up(shape.x.input, kQuad),
-                lead_of(shape.x),
-                a.data,
-                b.data,
-                call.outputs[0].data};
+  QuadMaps maps{shape,  round_up(shape.x.input, kQuad), lead_of(shape.x),  a.data,
+                b.data, call.outputs[0].data,           float(shape.scale)};
   const int quad_bytes = kQuad * size_of(a.type);
   if (shape.x.stride == 1 && shape.y.stride == 1 && maps.pitch == shape.x.input &&
       a.aligned(quad_bytes) && b.aligned(quad_bytes))

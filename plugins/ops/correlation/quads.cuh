@@ -15,6 +15,7 @@ struct QuadMaps : Pointwise {
   int lead;
   const void *a, *b;
   void* output;
+  float float_scale;
 
   __device__ int pitched_plane() const { return y.input * pitch; }
 };

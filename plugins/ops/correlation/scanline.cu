@@ -27,11 +27,13 @@ struct Item {
   int64_t slab;
   int x, y, u, first_v, end_v;
 
-  __device__ Item(const QuadMaps& quad_maps, int64_t index) : maps(quad_maps), slab(index) {
-    x = take(slab, maps.pitch / kQuad) * kQuad;
-    y = take(slab, maps.y.input);
-    const int chunk = take(slab, chunks(maps));
-    u = take(slab, maps.y.shifts);
+  __device__ Item(const QuadMaps& quad_maps, int64_t index) : maps(quad_maps) {
+    unsigned rest = index;
+    x = take(rest, maps.pitch / kQuad) * kQuad;
+    y = take(rest, maps.y.input);
+    const int chunk = take(rest, chunks(maps));
+    u = maps.y.shifts == 1 ? 0 : take(rest, maps.y.shifts);
+    slab = rest;
     first_v = chunk * kAdvance - maps.lead;
     end_v = chunk + 1 == chunks(maps) ? maps.x.shifts : first_v + kAdvance;
   }
@@ -55,6 +57,8 @@ struct Item {
       float pixels[kQuad], window[kSpan];
       unpack<kQuad, T>(__ldg(a), pixels);
 #pragma unroll
+      for (float& pixel : pixels) pixel *= maps.float_scale;
+#pragma unroll
       for (int at = 0; at < kSpan; at += kQuad)
         unpack<kQuad, T>(within(left + at, maps.pitch) ? __ldg(b + at / kQuad) : Quad{},
                          window + at);
@@ -72,8 +76,6 @@ struct Item {
   }
 
   __device__ void store(T* first, int v, float (&sums)[kQuad]) const {
-#pragma unroll
-    for (float& sum : sums) sum *= float(maps.scale);
     if (within(first_v + v, end_v))
       store_run<kQuad>(first + v * maps.output_plane(), maps.x.input - x, sums);
   }
@@ -84,8 +86,15 @@ __global__ void __launch_bounds__(kThreads, 4) scanline(const __grid_constant__ 
   const Item<T, kStereoShifts, kStep> item(maps, thread_index());
   if (!item.exists()) return;
   float sums[kStereoShifts][kQuad] = {};
-  item.template sum<4 / sizeof(T) * 2>(0, 1, sums);
+  item.template sum<2>(0, 1, sums);
   T* output = item.output();
+  if (item.first_v >= 0 && item.first_v + kStereoShifts <= item.end_v &&
+      maps.pitch == maps.x.input && is_aligned<kQuad>(output)) {
+    const int plane = maps.pitched_plane();
+#pragma unroll
+    for (int v = 0; v < kStereoShifts; ++v, output += plane) store_aligned<kQuad>(output, sums[v]);
+    return;
+  }
 #pragma unroll
   for (int v = 0; v < kStereoShifts; ++v) item.store(output, v, sums[v]);
 }
@@ -115,9 +124,12 @@ __global__ void __launch_bounds__(kSmallItems* kSmallSplit, 2)
   item.store(item.output(), v, total);
 }
 
+// An item covers several outputs, so this keeps its number within 32 bits.
+bool has_narrow_items(const Call& call) { return call.outputs[0].count() < UINT32_MAX; }
+
 bool scanline_applies(const Call& call) {
   const auto shape = quad_shape(call);
-  return shape && std::abs(shape->x.step) == 1;
+  return shape && std::abs(shape->x.step) == 1 && has_narrow_items(call);
 }
 
 void run_scanline(const Call& call) {
@@ -132,7 +144,8 @@ void run_scanline(const Call& call) {
 
 bool split_applies(const Call& call) {
   const auto shape = quad_shape(call);
-  return shape && shape->x.step == 1 && shape->channels >= 2 * kSmallSplit &&
+  return shape && has_narrow_items(call) && shape->x.step == 1 &&
+         shape->channels >= 2 * kSmallSplit &&
          shape->slabs * shape->plane() <= kSmallPixels * device_limits().multiprocessors;
 }
 

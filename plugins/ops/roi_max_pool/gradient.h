@@ -6,14 +6,14 @@ namespace trt_plugins::roi_max_pool {
 
 // Finds each bin's maximum again, so the forward pass never writes an argmax. An item is one bin of
 // a few channels.
-template <class T>
-struct Gradient : Geometry {
+template <class T, class Offset>
+struct BinGradient : Geometry {
   static constexpr int64_t kChannels = 8;
   const T *x, *grad;
   Sum<T>* result;
   int64_t items_per_run, count;
 
-  explicit Gradient(const Call& call)
+  explicit BinGradient(const Call& call)
       : Geometry(call),
         x(call.inputs[0].as<T>()),
         grad(call.inputs[2].as<T>()),
@@ -26,7 +26,7 @@ struct Gradient : Geometry {
     const int64_t box = take(index, box_count), first = index * kChannels, sample = sample_of(box);
     if (sample < 0) return;
     const int64_t start = (sample * channels + first) * plane(), taken = channels - first;
-    const Maxima<T, kChannels> maxima(*this, x + start, taken, box, bin);
+    const Maxima<T, kChannels, Offset> maxima(*this, x + start, taken, box, bin);
     for (int c = 0; c < kChannels; ++c)
       if (c < taken && maxima.offsets[c] >= 0)
         accumulate(result + start + c * plane() + maxima.offsets[c],
@@ -34,6 +34,11 @@ struct Gradient : Geometry {
   }
 };
 
-extern const Kernel kCudaGradient;
+template <class T>
+using Gradient = BinGradient<T, int64_t>;
+template <class T>
+using NarrowGradient = BinGradient<T, int>;
+
+extern const Kernel kCudaNarrowGradient, kCudaGradient;
 
 }  // namespace trt_plugins::roi_max_pool

@@ -26,7 +26,8 @@ std::vector<Op> describe() {
       .cpu = {&kCpuStaged, &kPlainCpu<Plain>},
       .cuda = CUDA_KERNELS(&kCudaStaged, &kCudaPlain)};
   return {forward, gradient_of(forward, "RoiMaxPoolGradient", gradient_rule<shape_rule, 0>,
-                               Role::Sums, {&kScatterCpu<Gradient>}, CUDA_KERNELS(&kCudaGradient))};
+                               Role::Sums, {&kScatterCpu<Gradient>},
+                               CUDA_KERNELS(&kCudaNarrowGradient, &kCudaGradient))};
 }
 
 }  // namespace trt_plugins::roi_max_pool

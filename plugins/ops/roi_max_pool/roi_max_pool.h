@@ -73,10 +73,10 @@ struct Geometry {
 
 // The first maximum of one bin in each of `taken` planes, at most kCount. As in torchvision, NaN is
 // skipped and the search starts at -FLT_MAX.
-template <class T, int kCount>
+template <class T, int kCount, class Offset = int64_t>
 struct Maxima {
   Sum<T> values[kCount];
-  int64_t offsets[kCount];
+  Offset offsets[kCount];
 
   HOST_DEVICE Maxima(const Geometry& shape, const T* planes, int64_t taken, int64_t box, int bin) {
     const Span rows = shape.rows(box, bin / shape.bins_x),
@@ -85,11 +85,14 @@ struct Maxima {
       values[c] = rows.empty() || columns.empty() ? 0 : -FLT_MAX;
       offsets[c] = -1;
     }
-    for (int64_t y = rows.begin; y < rows.end; ++y) {
+    const T* channel_planes[kCount];
+    for (int c = 0; c < kCount; ++c)
+      channel_planes[c] = planes + (c < taken ? c : 0) * shape.plane();
+    for (Offset y = rows.begin; y < rows.end; ++y) {
       NO_UNROLL
-      for (int64_t at = y * shape.width + columns.begin; at < y * shape.width + columns.end; ++at)
+      for (Offset at = y * shape.width + columns.begin; at < y * shape.width + columns.end; ++at)
         for (int c = 0; c < kCount; ++c) {
-          const Sum<T> value = widen(planes[(c < taken ? c : 0) * shape.plane() + at]);
+          const Sum<T> value = widen(channel_planes[c][at]);
           offsets[c] = value > values[c] ? at : offsets[c];
           values[c] = value > values[c] ? value : values[c];
         }

@@ -29,12 +29,16 @@ _FORMS: dict[str, Callable[..., Any]] = {
 def _write(builder: Builder, node: onnx.NodeProto) -> None:
     names, attributes = list(filter(None, node.input)), graphs.plugin_attributes(node)
     if unknown := [name for name in names if not builder.facts.tensor_type(name)]:
-        raise PluginError(f"{graphs.label(node)} has no portable form: the file gives no type and rank for '{unknown[0]}'")
+        raise PluginError(
+            f"{graphs.label(node)} has no portable form: the file gives no type and rank for '{unknown[0]}'"
+        )
     try:
         results = _FORMS[node.op_type](builder, *map(builder.value, names), **attributes)
     except NotImplementedError as reason:
         raise PluginError(f"{graphs.label(node)} has no portable form: {reason}") from None
-    for name, result in zip(node.output, results if isinstance(results, list) else [results], strict=True):
+    for name, result in zip(
+        node.output, results if isinstance(results, list) else [results], strict=True
+    ):
         builder.nodes.append(onnx.helper.make_node("Identity", [result.name], [name]))
 
 
@@ -45,7 +49,9 @@ def to_standard(model: onnx.ModelProto, report: Report) -> onnx.ModelProto:
         try:
             model = graphs.with_types(onnx.version_converter.convert_version(model, OPSET))
         except RuntimeError as error:
-            raise PluginError(f"portable forms need opset {OPSET}, and ONNX could not upgrade this file: {error}") from None
+            raise PluginError(
+                f"portable forms need opset {OPSET}, and ONNX could not upgrade this file: {error}"
+            ) from None
         model.ir_version = max(model.ir_version, 8)
     facts = graphs.Facts(model)
     for graph in list(graphs.subgraphs(model.graph)):

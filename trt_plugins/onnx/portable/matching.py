@@ -10,20 +10,52 @@ from onnx import TensorProto
 from trt_plugins.onnx.builder import END, Builder, Value
 
 
-def carafe(g: Builder, x: Value, masks: Value, *, kernel_size: int, group: int, scale: int, from_logits: int) -> Value:
+def carafe(
+    g: Builder,
+    x: Value,
+    masks: Value,
+    *,
+    kernel_size: int,
+    group: int,
+    scale: int,
+    from_logits: int,
+) -> Value:
     """Gathers each pixel's window with channels last, then takes a batched matrix product."""
     batch, channels, height, width = x.shape
-    reach, taps, slabs, per_group = kernel_size // 2, kernel_size**2, batch * group, channels // group
+    reach, taps, slabs, per_group = (
+        kernel_size // 2,
+        kernel_size**2,
+        batch * group,
+        channels // group,
+    )
     pitch, pixels = width + 2 * reach, height * width
-    padded = x.pad([reach] * 2, [reach] * 2).reshape(slabs, per_group, (height + 2 * reach) * pitch).permute(0, 2, 1)
+    padded = (
+        x.pad([reach] * 2, [reach] * 2)
+        .reshape(slabs, per_group, (height + 2 * reach) * pitch)
+        .permute(0, 2, 1)
+    )
     corners = (g.range(height).reshape(height, 1) * pitch + g.range(width)).reshape(pixels, 1)
-    offsets = g.constant(np.arange(taps) // kernel_size) * pitch + g.constant(np.arange(taps) % kernel_size)
+    offsets = g.constant(np.arange(taps) // kernel_size) * pitch + g.constant(
+        np.arange(taps) % kernel_size
+    )
     windows = padded.apply("Gather", corners + offsets, axis=1)
     if from_logits:
-        weights = masks.reshape(slabs, taps, scale**2, pixels).permute(0, 3, 2, 1).apply("Softmax", axis=3)
+        weights = (
+            masks.reshape(slabs, taps, scale**2, pixels)
+            .permute(0, 3, 2, 1)
+            .apply("Softmax", axis=3)
+        )
     else:
-        weights = masks.reshape(slabs, taps, height, scale, width, scale).permute(0, 2, 4, 3, 5, 1).reshape(slabs, pixels, scale**2, taps)
-    y = (weights @ windows).reshape(slabs, height, width, scale, scale, per_group).permute(0, 5, 1, 3, 2, 4)
+        weights = (
+            masks.reshape(slabs, taps, height, scale, width, scale)
+            .permute(0, 2, 4, 3, 5, 1)
+            .reshape(slabs, pixels, scale**2, taps)
+        )
+    y = (
+        (weights @ windows)
+        .reshape(slabs, height, width, scale, scale, per_group)
+        .permute(0, 5, 1, 3, 2, 4)
+    )
     return y.reshape(batch, channels, height * scale, width * scale)
 
 
@@ -44,13 +76,21 @@ def correlation(
     reduction: str,
 ) -> Value:
     """One slice of b, one product and one mean per shift; then one convolution for the window."""
-    steps, kernel, strides, pads = shift_step or [1, 1], kernel_shape or [1, 1], strides or [1, 1], pads or [0] * 4
+    steps, kernel, strides, pads = (
+        shift_step or [1, 1],
+        kernel_shape or [1, 1],
+        strides or [1, 1],
+        pads or [0] * 4,
+    )
     first = first_shift or [-((shifts[axis] - 1) // 2) * steps[axis] for axis in (0, 1)]
     offsets = [[first[axis] + at * steps[axis] for at in range(shifts[axis])] for axis in (0, 1)]
     batch, channels = a.shape[:2]
     sizes = [a.shape[2 + axis] + (pads[axis] + pads[2 + axis]) for axis in (0, 1)]
     low, high = [min(along) for along in offsets], [max(along) for along in offsets]
-    b = b.pad([pads[axis] - low[axis] for axis in (0, 1)], [pads[2 + axis] + high[axis] for axis in (0, 1)])
+    b = b.pad(
+        [pads[axis] - low[axis] for axis in (0, 1)],
+        [pads[2 + axis] + high[axis] for axis in (0, 1)],
+    )
     a = a.pad(pads[:2], pads[2:])
 
     planes = []
@@ -64,30 +104,44 @@ def correlation(
     volume = g.op("Concat", *planes, axis=1).reshape(batch, count, *sizes)
     if math.prod(kernel) * math.prod(strides) == 1:
         return volume
-    window = g.constant(np.full((count, 1, *kernel), 1 / math.prod(kernel) if reduction == "mean" else 1), a.type)
+    window = g.constant(
+        np.full((count, 1, *kernel), 1 / math.prod(kernel) if reduction == "mean" else 1), a.type
+    )
     return volume.apply("Conv", window, group=count, strides=strides, dilations=dilations or [1, 1])
 
 
-def corr_lookup(g: Builder, fmap1: Value, coords: Value, *levels: Value, radius: Sequence[int]) -> Value:
+def corr_lookup(
+    g: Builder, fmap1: Value, coords: Value, *levels: Value, radius: Sequence[int]
+) -> Value:
     """Samples the all-pairs volume, which the lookups of one pyramid share. All of it is float32."""
     batch, channels, height, width = fmap1.shape
     along_x, pixels, real = coords.shape[1] == 1, batch * height * width, TensorProto.FLOAT
     centres = coords.permute(0, 2, 3, 1).reshape(pixels, 1, 1, 1 if along_x else 2)
     if along_x:
         centres = centres * g.constant([1, 0], real)
-    steps = np.stack(np.meshgrid(*(np.arange(-reach, reach + 1) for reach in radius[::-1]), indexing="ij"), -1)
+    steps = np.stack(
+        np.meshgrid(*(np.arange(-reach, reach + 1) for reach in radius[::-1]), indexing="ij"), -1
+    )
 
     planes = []
     for at, level in enumerate(levels):
         rows, columns = 1 if along_x else level.shape[2], level.shape[3]
         key = fmap1.name, level.name, along_x
         if key not in g.shared:
-            left = (fmap1.cast(real) / g.op("Cast", [channels], to=real).apply("Sqrt")).permute(0, 2, 3, 1)
+            left = (fmap1.cast(real) / g.op("Cast", [channels], to=real).apply("Sqrt")).permute(
+                0, 2, 3, 1
+            )
             if along_x:
                 volume = left @ level.cast(real).permute(0, 2, 1, 3)
             else:
-                volume = left.reshape(batch, height * width, channels) @ level.cast(real).reshape(batch, channels, rows * columns)
+                volume = left.reshape(batch, height * width, channels) @ level.cast(real).reshape(
+                    batch, channels, rows * columns
+                )
             g.shared[key] = volume.reshape(pixels, 1, rows, columns)
-        grid = (centres * 2 ** (1 - at) + g.constant(2 * steps + 1, real)) / g.op("Cast", [columns, rows], to=real) - 1
-        planes.append(g.shared[key].apply("GridSample", grid).reshape(batch, height, width, steps.size // 2))
+        grid = (centres * 2 ** (1 - at) + g.constant(2 * steps + 1, real)) / g.op(
+            "Cast", [columns, rows], to=real
+        ) - 1
+        planes.append(
+            g.shared[key].apply("GridSample", grid).reshape(batch, height, width, steps.size // 2)
+        )
     return g.op("Concat", *planes, axis=3).permute(0, 3, 1, 2).cast(fmap1.type)

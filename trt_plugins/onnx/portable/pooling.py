@@ -34,29 +34,62 @@ def corner_pool(g: Builder, x: Value, *, mode: str) -> Value:
     shapes: list[Any] = [(), (), [None] * 4, [1]]
 
     def described(values: list[Value]) -> list[Any]:
-        return [helper.make_tensor_value_info(value.name, value.type, shape) for value, shape in zip(values, shapes[-len(values) :], strict=True)]
+        return [
+            helper.make_tensor_value_info(value.name, value.type, shape)
+            for value, shape in zip(values, shapes[-len(values) :], strict=True)
+        ]
 
     graph = helper.make_graph(body.nodes, body.fresh_name(), described(inputs), described(outputs))
-    steps = (g.constant(2 ** np.arange(_MOST_DOUBLINGS)) < size).cast(TensorProto.INT64).apply("ReduceSum", keepdims=0)
-    return g.op("Loop", steps, g.constant(True, TensorProto.BOOL), x, [1], body=graph, outputs=2, result=x.type)[0]
+    steps = (
+        (g.constant(2 ** np.arange(_MOST_DOUBLINGS)) < size)
+        .cast(TensorProto.INT64)
+        .apply("ReduceSum", keepdims=0)
+    )
+    return g.op(
+        "Loop",
+        steps,
+        g.constant(True, TensorProto.BOOL),
+        x,
+        [1],
+        body=graph,
+        outputs=2,
+        result=x.type,
+    )[0]
 
 
 def _window_table(g: Builder, axes: list[Axis]) -> tuple[Value, Value, Value]:
     """For each window and tap: its place in the plane, whether it is in the input, and in the padding."""
-    place, inside, padded = g.constant(0), g.constant(True, TensorProto.BOOL), g.constant(True, TensorProto.BOOL)
+    place, inside, padded = (
+        g.constant(0),
+        g.constant(True, TensorProto.BOOL),
+        g.constant(True, TensorProto.BOOL),
+    )
     taps = np.indices([axis.kernel for axis in axes]).reshape(len(axes), -1)
     for at, axis in enumerate(axes):
-        starts = (g.range(axis.count) * axis.stride - axis.begin).reshape(axis.count, *[1] * (len(axes) - at))
+        starts = (g.range(axis.count) * axis.stride - axis.begin).reshape(
+            axis.count, *[1] * (len(axes) - at)
+        )
         position = starts + g.constant(taps[at] * axis.dilation)
-        place, inside = place * axis.size + position, inside & (position >= 0) & (position < axis.size)
+        place, inside = (
+            place * axis.size + position,
+            inside & (position >= 0) & (position < axis.size),
+        )
         padded = padded & (position < (END if axis.limit is None else axis.limit))
     return g.op("Where", inside, place, 0), inside, padded
 
 
 def _is_native(given: dict[str, Any], rank: int) -> bool:
     """Whether MaxPool and AveragePool mean the same in every runtime."""
-    pads_fit = all(0 <= pad < size for pad, size in zip(given["pads"], [*given["kernel_shape"]] * 2, strict=False))
-    unusual = any(given["centered"]) or given["ceil_mode"] or given["divisor"] or set(given["dilations"]) - {1}
+    pads_fit = all(
+        0 <= pad < size
+        for pad, size in zip(given["pads"], [*given["kernel_shape"]] * 2, strict=False)
+    )
+    unusual = (
+        any(given["centered"])
+        or given["ceil_mode"]
+        or given["divisor"]
+        or set(given["dilations"]) - {1}
+    )
     return rank <= 3 and pads_fit and not unusual and given["auto_pad"] == "NOTSET"
 
 
@@ -71,21 +104,43 @@ def pool(g: Builder, x: Value, **given: Any) -> list[Value]:
         if not given["with_indices"]:
             return [x.apply("MaxPool", **window)]
         values, indices = g.op("MaxPool", x, outputs=2, **window)
-        return [values, indices if given["index_scope"] == "tensor" else indices.apply("Mod", plane)]
+        return [
+            values,
+            indices if given["index_scope"] == "tensor" else indices.apply("Mod", plane),
+        ]
 
     place, inside, padded = _window_table(g, axes_of(sizes, given["kernel_shape"], given))
     average = given["mode"] == "average"
-    cells = g.op("Where", inside, x.reshape(batch, channels, plane).apply("Gather", place, axis=2), 0 if average else -math.inf)
+    cells = g.op(
+        "Where",
+        inside,
+        x.reshape(batch, channels, plane).apply("Gather", place, axis=2),
+        0 if average else -math.inf,
+    )
     if average:
-        counted = (padded if given["count_include_pad"] else inside).cast(x.type).apply("ReduceSum", [-1], keepdims=0)
-        return [cells.apply("ReduceSum", [-1], keepdims=0) / (given["divisor"] or counted.apply("Max", 1))]
+        counted = (
+            (padded if given["count_include_pad"] else inside)
+            .cast(x.type)
+            .apply("ReduceSum", [-1], keepdims=0)
+        )
+        return [
+            cells.apply("ReduceSum", [-1], keepdims=0)
+            / (given["divisor"] or counted.apply("Max", 1))
+        ]
     values = cells.apply("ReduceMax", [-1], keepdims=0)
     if not given["with_indices"]:
         return [values]
     if given["index_scope"] == "tensor":
-        place = place + (g.range(batch * channels) * plane).reshape(batch, channels, *[1] * (rank + 1))
+        place = place + (g.range(batch * channels) * plane).reshape(
+            batch, channels, *[1] * (rank + 1)
+        )
     places = g.op("Where", inside, place, -1).apply("Expand", cells.apply("Shape"))
-    return [values, places.apply("GatherElements", cells.apply("ArgMax", axis=-1), axis=-1).apply("Squeeze", [-1])]
+    return [
+        values,
+        places.apply("GatherElements", cells.apply("ArgMax", axis=-1), axis=-1).apply(
+            "Squeeze", [-1]
+        ),
+    ]
 
 
 def unpool(g: Builder, x: Value, indices: Value, like: Value | None = None, **given: Any) -> Value:
@@ -94,9 +149,19 @@ def unpool(g: Builder, x: Value, indices: Value, like: Value | None = None, **gi
     rank = len(counts)
     strides, pads = given["strides"] or [1] * rank, given["pads"] or [0] * 2 * rank
     margins = [given["kernel_shape"][at] - pads[at] - pads[rank + at] for at in range(rank)]
-    sizes = like.shape[2:] if like else [(counts[at] - 1) * strides[at] + margins[at] for at in range(rank)]
-    regions, planes = (1, batch * channels) if given["index_scope"] == "tensor" else (batch * channels, 1)
+    sizes = (
+        like.shape[2:]
+        if like
+        else [(counts[at] - 1) * strides[at] + margins[at] for at in range(rank)]
+    )
+    regions, planes = (
+        (1, batch * channels) if given["index_scope"] == "tensor" else (batch * channels, 1)
+    )
     sources, targets = planes * product(counts), planes * product(sizes)
-    places = g.op("Where", (indices >= 0) & (indices < targets), indices, targets).reshape(regions, sources)
-    flat = g.filled([regions, targets + 1], x.type).apply("ScatterElements", places, x.reshape(regions, sources), axis=1)
+    places = g.op("Where", (indices >= 0) & (indices < targets), indices, targets).reshape(
+        regions, sources
+    )
+    flat = g.filled([regions, targets + 1], x.type).apply(
+        "ScatterElements", places, x.reshape(regions, sources), axis=1
+    )
     return flat.slice([1], [0], [-1]).reshape(batch, channels, *sizes)

@@ -1,0 +1,118 @@
+// The two gradients at scales 1 and 2, in 32-bit offsets. A thread takes whole feature pixels, so
+// the outputs of each are one load per row.
+#include "ops/carafe/gradients.h"
+#include "ops/common/vector.cuh"
+
+namespace trt_plugins::carafe {
+namespace {
+
+template <class T, int kScale>
+struct OfFeatures : Gradient<T> {
+  static constexpr int kChannels = 16;
+  int64_t count;
+
+  explicit OfFeatures(const Call& call)
+      : Gradient<T>(call),
+        count(this->plane() * this->batch * this->groups * ceil_div(this->channels, kChannels)) {}
+
+  __device__ void operator()(int64_t slab) const {
+    const Geometry& shape = *this;
+    const int x = take(slab, shape.width), y = take(slab, shape.height);
+    const int first = take(slab, ceil_div(shape.channels, kChannels)) * kChannels,
+              channels = shape.channels - first;
+    const int step = shape.output_plane(), reach = shape.kernel / 2;
+    const T* weights = this->masks + slab * shape.kernel * shape.kernel * step;
+    const T* incoming = this->grad + (slab * shape.channels + first) * step;
+    const T* planes[kChannels];
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) planes[c] = incoming + min(c, channels - 1) * step;
+
+    float sums[kChannels] = {};
+    for (int row = max(y - reach, 0) * kScale; row < min(y + reach + 1, shape.height) * kScale;
+         ++row)
+#pragma unroll 1
+      for (int column = max(x - reach, 0); column < min(x + reach + 1, shape.width); ++column) {
+        const int tap = (y - row / kScale + reach) * shape.kernel + x - column + reach;
+        const unsigned pixel = (row * shape.width + column) * kScale;
+        float weight[kScale], values[kChannels][kScale];
+        load_aligned<kScale>(weights + tap * step + pixel, weight);
+#pragma unroll
+        for (int c = 0; c < kChannels; ++c) load_aligned<kScale>(planes[c] + pixel, values[c]);
+#pragma unroll
+        for (int at = 0; at < kChannels * kScale; ++at)
+          sums[at / kScale] += weight[at % kScale] * values[at / kScale][at % kScale];
+      }
+    T* to = this->result + (slab * shape.channels + first) * shape.plane() + y * shape.width + x;
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c, to += shape.plane())
+      if (c < channels) *to = T(sums[c]);
+  }
+};
+
+template <class T, int kScale>
+struct OfMasks : Gradient<T> {
+  static constexpr int kTaps = 5;
+  int64_t count;
+
+  explicit OfMasks(const Call& call)
+      : Gradient<T>(call),
+        count(this->plane() * this->batch * this->groups * this->kernel *
+              ceil_div(this->kernel, kTaps)) {}
+
+  __device__ void operator()(int64_t slab) const {
+    const Geometry& shape = *this;
+    const int x = take(slab, shape.width),
+              first = take(slab, ceil_div(shape.kernel, kTaps)) * kTaps;
+    const int i = take(slab, shape.kernel), y = take(slab, shape.height);
+    const int plane = shape.plane(), step = plane * kScale * kScale, pitch = shape.width * kScale;
+    const int row = y + i - shape.kernel / 2, left = x + first - shape.kernel / 2,
+              pixel = (y * pitch + x) * kScale;
+    const T* line = this->features + slab * shape.channels * plane + row * shape.width + left;
+    const T* incoming = this->grad + slab * shape.channels * step + pixel;
+
+    float sums[kTaps][kScale][kScale] = {};
+    const int channels = within(row, shape.height) ? shape.channels : 0;
+#pragma unroll 8
+    for (int c = 0; c < channels; ++c, line += plane, incoming += step) {
+      float values[kScale][kScale];
+#pragma unroll
+      for (int a = 0; a < kScale; ++a) load_aligned<kScale>(incoming + a * pitch, values[a]);
+#pragma unroll
+      for (int j = 0; j < kTaps; ++j) {
+        const float feature = within(left + j, shape.width) ? float(__ldg(line + j)) : 0;
+#pragma unroll
+        for (int at = 0; at < kScale * kScale; ++at)
+          sums[j][at / kScale][at % kScale] += feature * values[at / kScale][at % kScale];
+      }
+    }
+    T* to = this->result + ((slab * shape.kernel + i) * shape.kernel + first) * step + pixel;
+#pragma unroll
+    for (int j = 0; j < kTaps; ++j, to += step)
+#pragma unroll
+      for (int a = 0; a < kScale; ++a)
+        if (first + j < shape.kernel) store_run<kScale>(to + a * pitch, kScale, sums[j][a]);
+  }
+};
+
+bool applies(const Call& call) {
+  const Geometry shape(call);
+  const int bytes = shape.scale * size_of(call.type());
+  return shape.scale <= 2 && call.inputs[1].aligned(bytes) && call.inputs[2].aligned(bytes) &&
+         std::max(call.inputs[1].count(1), call.inputs[2].count(1)) < kMaxTunedOffset;
+}
+
+template <template <class, int> class Element>
+void run(const Call& call) {
+  with_feature_type(call, [&]<class T>(T) {
+    with_constant<1, 2>(Geometry(call).scale, [&]<int kScale>(Constant<kScale>) {
+      launch_elements(call, Element<T, kScale>(call));
+    });
+  });
+}
+
+}  // namespace
+
+const Kernel kCudaOfFeaturePixels{"pixels", run<OfFeatures>, applies};
+const Kernel kCudaOfMaskPixels{"pixels", run<OfMasks>, applies};
+
+}  // namespace trt_plugins::carafe

@@ -1,0 +1,113 @@
+"""Sizes past 32 bits and past CUDA's grid limits, sums that overflow float16, and long runs."""
+
+import functools
+import gc
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional
+
+from support import cases, hosts, nodes
+from support.compare import assert_matches
+from trt_plugins import native, ops
+
+
+def every_op(x):
+    """Calls on x alone that treat its samples independently."""
+    weight = torch.linspace(-1, 1, x.shape[1] * 16, device=x.device).to(x.dtype).view(-1, 1, 4, 4)
+
+    def unpooled():
+        return ops.max_unpool(*ops.max_pool(x, 2, return_indices=True), 2, like=x)
+
+    def dense(function, *shape):
+        return function(x, weight.flatten()[: 4 * x.shape[1]].view(shape), stride=2)
+
+    return {
+        "carafe": lambda: ops.carafe(x, x[:, :1].expand(-1, 9, -1, -1), 3, 1, 1),
+        "correlation": lambda: ops.correlation(x, x, (3, 3)),
+        "scanline": lambda: ops.correlation(x, x, (1, 5), dilation_patch=(1, -1)),
+        "corr_lookup": lambda: ops.corr_lookup(x, [x], 2 + x[:, :2].float(), 1),
+        "depthwise": lambda: ops.conv_transpose(x, weight, None, 2, 1, groups=x.shape[1]),
+        "deconv": lambda: dense(ops.conv_transpose, -1, 1, 2, 2),
+        "conv": lambda: dense(functools.partial(ops.conv, centered=True), 1, -1, 2, 2),
+        "top": lambda: ops.corner_pool(x, "top"),
+        "left": lambda: ops.corner_pool(x, "left"),
+        "pool": lambda: ops.avg_pool(x, 3, 1, 1),
+        "unpool": unpooled,
+    }
+
+
+@pytest.mark.gpu
+def test_tensors_past_two_to_the_31_elements():
+    if torch.cuda.get_device_properties(0).total_memory < 60e9:
+        pytest.skip("needs 60 GB of GPU memory")
+    x = torch.randn(4100, 16, 128, 256, dtype=torch.float16, device="cuda")
+    assert x.numel() > 2**31
+    for name, call in every_op(x).items():
+        assert_matches(call()[-1:], every_op(x[-1:].cpu())[name](), x.dtype, note=name)
+    boxes = torch.tensor([[4099.0, 3, 4, 200, 100]]).repeat(33000, 1)
+    y = ops.roi_pool(x, boxes.cuda(), 64)
+    assert y.numel() > 2**31
+    assert_matches(y[-1:], ops.roi_pool(x[-1:].cpu(), functional.pad(boxes[:1, 1:], [1, 0]), 64), exact=True)
+    del x, y
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(70000, 2, 4, 8), (1, 70000, 4, 8), (1, 2, 140000, 8), (1, 2, 4, 140000)])
+def test_axes_past_the_grid_limit(shape):
+    x = torch.randn(shape)
+    for name, call in every_op(x.cuda()).items():
+        assert_matches(call(), every_op(x)[name](), note=name)
+    boxes = torch.rand(70000 if shape[0] > 1 else 4, 5) * torch.tensor([shape[0], 4, shape[2] / 2, shape[3], shape[2]])
+    assert_matches(ops.roi_pool(x.cuda(), boxes.cuda(), 2), ops.roi_pool(x, boxes, 2), exact=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 256, 8, 16), (2, 256, 64, 128)])
+def test_float16_is_summed_in_float32(shape, device):
+    x = torch.full(shape, 20, dtype=torch.float16, device=device)
+    for options in ({}, {"dilation_patch": 2}, {"dilation_patch": (1, -1)}, {"dilation_patch": 3}):
+        assert ops.correlation(x, x, 3, **options)[:, 4].unique().tolist() == [400]
+
+
+def gpu_calls():
+    return [call.to("cuda") for name in cases.TABLE for seed in (1, 2, 3) for call in nodes.calls_of(name, seed)]
+
+
+@pytest.mark.gpu
+def test_identical_bits_over_100_runs():
+    for call in gpu_calls():
+        run = hosts.opened("pytorch", call)
+        first = run(call)
+        for _ in range(100):
+            assert all(map(torch.equal, run(call), first)), str(call)
+
+
+def memory_in_use():
+    """This process's resident memory, and the GPU's, in MB."""
+    gc.collect()
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6, (total - free) / 1e6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
+def test_no_growth_over_10000_runs_and_100_sessions(host, worker_id):
+    if worker_id != "master":
+        pytest.skip("other processes move the GPU's memory; run it without -n")
+    calls = list({call.op: call for call in gpu_calls() if native.op_table()[call.op].deployed}.values())
+
+    def sessions(count, runs):
+        for at in range(count):
+            call = calls[at % len(calls)]
+            run = hosts.opened(host, call)
+            for _ in range(runs):
+                run(call)
+
+    sessions(3 * len(calls), 10)
+    before = memory_in_use()
+    sessions(100, 100)
+    host_growth, gpu_growth = (now - then for now, then in zip(memory_in_use(), before, strict=True))
+    assert host_growth < 8 and gpu_growth <= 0

@@ -1,0 +1,87 @@
+"""The layout's rules, and the docs' examples."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import trt_plugins
+from trt_plugins import native
+
+ROOT = Path(__file__).parents[1]
+ANYONE_MAY_USE = {"native", "errors", "files"}
+# The runtime reads files through onnx.graphs, which is below `convert` and `export`.
+MAY_USE = {
+    "ops": set(),
+    "nn": {"ops"},
+    "compat": {"ops", "nn"},
+    "capture": {"compat", "ops"},
+    "onnx": set(),
+    "onnx/export.py": {"capture", "ops", "runtime"},
+    "runtime": {"onnx.graphs"},
+}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_python_layers():
+    for path in (ROOT / "trt_plugins").rglob("*.py"):
+        relative = path.relative_to(ROOT / "trt_plugins")
+        layer = relative.parts[0].removesuffix(".py")
+        if layer in ("cli", "__init__", "__main__"):
+            continue
+        allowed = ANYONE_MAY_USE | {layer} | MAY_USE.get(str(relative), MAY_USE.get(layer, set()))
+        for name in (name.removeprefix("trt_plugins.") for name in imported(path) if name.startswith("trt_plugins.")):
+            assert any(f"{name}.".startswith(f"{other}.") for other in allowed), f"{relative} imports {name}"
+
+
+def test_native_layers():
+    for path in (path for path in (ROOT / "plugins").rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")):
+        parts, text = path.relative_to(ROOT / "plugins").parts, path.read_text()
+        allowed = ("core/", "trt_plugins/", "/".join(parts[:2]) + "/", *["ops/common/"] * (parts[0] == "ops"))
+        assert all(name.startswith(allowed) for name in re.findall(r'#include "(.*)"', text)), path
+        assert parts[0] not in ("hosts", "core") or not any(op in text for op in native.op_table()), f"{path} names an op"
+
+
+def test_deploying_needs_no_pytorch():
+    script = """
+import sys, trt_plugins
+assert not {"torch", "onnxruntime", "tensorrt"} & set(sys.modules)
+import trt_plugins.cli
+trt_plugins.convert, trt_plugins.ort_session, trt_plugins.build_engine, trt_plugins.load_engine
+assert "torch" not in sys.modules
+sys.modules["torch"] = None
+trt_plugins.export
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert done.stderr.endswith("torch is not installed; it comes with trt_plugins' [export] extra\n")
+
+
+PAGES = [path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python\n" in path.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    """A page's examples share their names. Those that need TensorRT are fenced as `py`."""
+    monkeypatch.chdir(tmp_path)
+    rules, names = list(trt_plugins.capture.RULES), {"__name__": "example"}
+    try:
+        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+            exec(block, names)
+    finally:
+        trt_plugins.capture.RULES[:] = rules
+
+
+def test_reference_page_lists_every_attribute():
+    page = (ROOT / "docs/ops.md").read_text()
+    for op in (op for op in native.op_table().values() if op.deployed):
+        assert all(f"`{name}`" in page for name in [op.name, *(spec.name for spec in op.attributes)]), op.name
