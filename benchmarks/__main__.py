@@ -32,7 +32,7 @@ def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[st
 
 
 def summary(result: dict[str, Any]) -> str:
-    text = f"{result['row']:24}{result['type']:9}{result['us']:9.1f} us"
+    text = f"{result['row']:24}{result['type']:10}{result['us']:9.1f} us"
     if "floor_us" in result:
         text += f" {result['us'] / result['floor_us']:5.2f}x floor, target {result['target']} [{result['kernel']}]"
     peers = result.get("peers", {}).items()

@@ -35,15 +35,17 @@ def compiled(work: Workload) -> dict[str, Function]:
     )
 
 
-def time_peer(function: Function, inputs: list[Tensor], expected: Any) -> float | str:
-    """Its time, or why it has none."""
+def time_peer(name: str, function: Function, inputs: list[Tensor], expected: Any) -> tuple[str, float | str]:
+    """Its label, and its time or why it has none."""
     run = functools.partial(function, *inputs)
     try:
         timing.check(run(), expected, inputs[0].dtype)
     except ModuleNotFoundError as error:
-        return f"missing: {error.name}"
-    except (timing.WrongResult, RuntimeError) as error:
-        return f"failed: {str(error).splitlines()[0]}"
+        return name, f"missing: {error.name}"
+    except RuntimeError as error:
+        return name, f"failed: {str(error).splitlines()[0]}"
+    except timing.WrongResult as error:
+        name = f"{name} ({error})"
     torch.cuda.set_sync_debug_mode("error")
     try:
         run()
@@ -53,7 +55,7 @@ def time_peer(function: Function, inputs: list[Tensor], expected: Any) -> float 
         clock = functools.partial(timing.event_time, repeats=5)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return clock(run)
+    return name, clock(run)
 
 
 def measure(rows: list[Row], peers: bool) -> Iterator[dict[str, Any]]:
@@ -76,9 +78,6 @@ def measure(rows: list[Row], peers: bool) -> Iterator[dict[str, Any]]:
             if peers:
                 with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
                     functions = work.stock | compiled(work) | work.others
-                    result["peers"] = {
-                        name: time_peer(peer, work.inputs, expected)
-                        for name, peer in functions.items()
-                    }
+                    result["peers"] = dict(time_peer(*peer, work.inputs, expected) for peer in functions.items())
             yield result
             torch.cuda.empty_cache()

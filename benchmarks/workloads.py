@@ -34,7 +34,7 @@ class Workload:
     more_bytes: int = 0
 
 
-def carafe(random: Random, shape: list[int], fused: bool = False, **options: int) -> Workload:
+def carafe(random: Random, shape: list[int], fused: bool = False, **options: Any) -> Workload:
     kernel, groups, scale = options["kernel_size"], options["group_size"], options["scale_factor"]
     logits = random(shape[0], groups * (kernel * scale) ** 2, *shape[2:])
     ours, by_windows = (
@@ -143,16 +143,13 @@ def deconv(
     def cudnn(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.conv_transpose2d(x, weight, bias, **options).relu_()
 
-    def channels_last(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        x, weight = (tensor.contiguous(memory_format=torch.channels_last) for tensor in (x, weight))
-        return cudnn(x, weight, bias).contiguous()
-
+    inputs = [random(*shape), weight, random(outputs)]
+    reordered = [tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs[:2]]
     return Workload(
-        [random(*shape), weight, random(outputs)],
-        lambda x, weight, bias: ops.conv_transpose(
-            x, weight, bias, stride, padding, 0, groups, 1, "relu"
-        ),
-        {"cuDNN": cudnn, "cuDNN channels-last": channels_last},
+        inputs,
+        lambda x, weight, bias: ops.conv_transpose(x, weight, bias, stride, padding, 0, groups, 1, "relu"),
+        # Channels-last pays for no conversion, as in a network that is channels-last throughout.
+        {"cuDNN": cudnn, "cuDNN channels-last": lambda x, weight, bias: cudnn(reordered[0], reordered[1], bias)},
         math.prod(shape) * weight[0].numel(),
     )
 
@@ -179,12 +176,12 @@ def corner_pool(random: Random, shape: list[int], mode: str) -> Workload:
 
 def pool_unpool(random: Random, shape: list[int]) -> Workload:
     def ours(x: Tensor) -> Tensor:
-        return ops.max_unpool(*ops.max_pool(x, 2, return_indices=True), 2, like=x)
+        values, indices = ops.max_pool(x, 2, return_indices=True)
+        return ops.max_unpool(values, indices, 2, like=x)
 
     def pytorch(x: Tensor) -> Tensor:
-        return functional.max_unpool2d(
-            *functional.max_pool2d(x, 2, return_indices=True), 2, output_size=x.shape
-        )
+        values, indices = functional.max_pool2d(x, 2, return_indices=True)
+        return functional.max_unpool2d(values, indices, [2, 2], output_size=x.shape)
 
     x = random(*shape)
     between = 2 * (x.numel() // 4) * (x.element_size() + 8)

@@ -1,6 +1,7 @@
 """Compact networks with the published structure, written on our ops. Their weights are random."""
 
 import itertools
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -95,7 +96,7 @@ class PWCNet(nn.Module):
             first, second = stage(first), stage(second)
             levels.append((first, second))
         above: list[Tensor] = []
-        for at, decoder in enumerate(self.decoders):
+        for at, decoder in enumerate(cast(list[FlowDecoder], self.decoders)):
             first, second = levels.pop()
             if above:
                 above = [first, *(crop_like(x, first) for x in above)]

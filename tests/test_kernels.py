@@ -24,6 +24,8 @@ CASES_OF = {
     "PoolND": ["max_pool", "avg_pool"],
     "UnpoolND": ["max_unpool"],
 }
+# In elements. These kernels leave other addresses to the next one.
+ALIGNMENTS = {"pixels": 2, "mma": 8}
 SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
 KERNELS = [
     pytest.param(op.name, device, kernel, marks=[pytest.mark.gpu] * (device == "cuda"))
@@ -56,9 +58,9 @@ def applicable_calls(op, device, kernel, dtype, count):
 
 
 def skip_if_unavailable(kernel, dtype):
-    if kernel == "band_mma" and dtype == torch.float32:
+    if kernel.endswith("mma") and dtype == torch.float32:
         pytest.skip("tensor cores take only the half types")
-    if kernel == "band_mma" and (
+    if kernel.endswith("mma") and (
         torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ
     ):
         pytest.skip("needs Ampere, and its shared memory")
@@ -71,19 +73,17 @@ def test_kernel_matches_plain(op, device, kernel, dtype):
     for at, call in enumerate(applicable_calls(op, device, kernel, dtype, count)):
         expected = nodes.run_guarded(call, "plain")
         for offset in (0, 1 + at % 3):
-            # These read pairs, and leave other addresses to the plain kernel.
-            offset *= 1 + (kernel == "pixels")
-            actual = nodes.run_guarded(call.to(device), kernel, offset, threads=1 + offset)
+            actual = nodes.run_guarded(call.to(device), kernel, offset * ALIGNMENTS.get(kernel, 1), threads=1 + offset)
             assert native.last_kernel() == kernel
             assert_matches(actual, expected, dtype, op in SELECTING, f"{call}, offset {offset}")
 
 
 @pytest.mark.parametrize(("op", "device", "kernel"), KERNELS)
 def test_non_finite_features_spread_no_further_than_in_plain(op, device, kernel):
-    dtype = torch.float16 if kernel == "band_mma" else torch.float32
+    dtype = torch.float16 if kernel.endswith("mma") else torch.float32
     skip_if_unavailable(kernel, dtype)
     for call in applicable_calls(op, device, kernel, dtype, 12 if device == "cuda" else 4):
-        for position in (0, -1) if op.startswith("Corr") else (0,):
+        for position in (0, 1) if op.startswith("Correlation") else (0, -1) if op == "CorrLookup" else (0,):
             flat = call.inputs[position].view(-1)
             flat[torch.randint(len(flat), (3,))] = torch.tensor(
                 [torch.nan, torch.inf, -torch.inf], dtype=dtype
@@ -113,6 +113,13 @@ def test_tf32_is_used_only_when_allowed(op):
         assert_matches(actual, expected, torch.float16, note=str(call))
         worst = max(worst, (actual.cpu() - expected).abs().max() / expected.abs().max())
     assert worst > TOLERANCES[torch.float32]
+
+
+@pytest.mark.parametrize("name", cases.TABLE)
+def test_unaligned_tensors_find_a_kernel(name, device):
+    for seed in (1, 3, 5, 7):
+        for call in nodes.calls_of(name, seed, torch.float16, backward=True):
+            assert_matches(nodes.run_guarded(call.to(device), offset=1), nodes.run_guarded(call), torch.float16, note=str(call))
 
 
 @pytest.mark.parametrize("name", cases.TABLE)

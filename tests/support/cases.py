@@ -90,6 +90,10 @@ def correlation(draw):
             draw.size(14),
             draw.choice([draw.size(80), 4 * draw.size(20)]),
         )
+        if draw.random() < 0.25:
+            # A group-wise stereo volume.
+            options |= {"dilation_patch": [stride, -stride], "first_shift": [0, stride * draw.randint(0, 2)]}
+            patch[0], shape = 1, (shape[0], groups * draw.size(8), *shape[2:])
     else:
         patch, shape = (
             draw.ints(2, 1, 3),

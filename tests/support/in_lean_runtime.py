@@ -110,7 +110,7 @@ def reverse():
 
         def get_fields_to_serialize(self):
             KEPT.append(trt.PluginFieldCollection([field("stored", [3, 4])]))
-            return KEPT[-1]
+            return trt.PluginFieldCollection_(KEPT[-1])
 
         def set_tactic(self, tactic):
             seen["tactic"] = tactic

@@ -21,7 +21,7 @@ class _OnDemand(Tensor):
     """A tensor that is computed only if something uses it, as cummax's indices seldom are."""
 
     compute: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, compute: Callable[[], Tensor]) -> Any:

@@ -72,7 +72,7 @@ class Capture:
                         if name in vars(owner)
                         else (delattr, owner, name)
                     )
-                    undo.callback(*restore)  # type: ignore[arg-type]
+                    undo.callback(*restore)
                     setattr(owner, name, value)
             undo.enter_context(
                 Functions(self._choose_function, self._deconv, self._exporting and not checking)

@@ -81,11 +81,11 @@ def _check(
         outputs = session.run(
             None, {name: x.detach().cpu().numpy() for name, x in zip(names, inputs, strict=True)}
         )
-    except Exception as error:
+    except Exception as failure:
         no_kernels = "ONNX Runtime has few bfloat16 kernels on the CPU: " * (
             dtype == torch.bfloat16
         )
-        report.unchecked = no_kernels + first_line(error)
+        report.unchecked = no_kernels + first_line(failure)
         return
     if [y.shape for y in outputs] != [tuple(y.shape) for y in expected]:
         raise PluginError(

@@ -85,7 +85,8 @@ _DECONV = Operator(
 @torch.compiler.assume_constant_result
 def allows_tf32() -> int:
     """PyTorch's setting for its own convolutions."""
-    return int(torch.backends.cudnn.conv.fp32_precision == "tf32")
+    cudnn: Any = torch.backends.cudnn
+    return int(cudnn.conv.fp32_precision == "tf32")
 
 
 def conv_transpose(

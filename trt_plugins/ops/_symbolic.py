@@ -75,7 +75,7 @@ def _legacy_arguments(op: native.Op, arguments: Sequence[Any], split: Split) -> 
     kinds = {spec.name: spec.kind for spec in op.attributes}
     values = arguments[len(op.inputs) :]
     names = split([*inputs, last, *values])[1]
-    codes = [_LEGACY_CODES[kinds[name]] for name in names]
+    codes: list[Any] = [_LEGACY_CODES[kinds[name]] for name in names]
     return [*inputs, last, *map(symbolic_helper._parse_arg, values, codes)]
 
 

@@ -73,7 +73,7 @@ def convolution_gradients(
             groups,
             wanted,
         )
-        if of_met is not None:
+        if of_x is not None and of_met is not None:
             of_x[:, :, met] += of_met.unflatten(0, (-1, count)).transpose(1, 2)
         if of_tap is not None:
             of_taps.append(of_tap)

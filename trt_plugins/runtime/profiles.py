@@ -16,7 +16,7 @@ _ENTRY = re.compile(r"('[^']+'|[^,]+?):(\[\s*\d+(?:\s*,\s*\d+)*\s*\]|\d+(?:x\d+)
 
 def parse_shapes(words: Sequence[str]) -> dict[str, Shape]:
     """Reads `a:1x3x8x8,b:4x5` and `a:[1,3,8,8] b:[4,5]`. A name may hold colons, and be quoted."""
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for word in words:
         entries = list(_ENTRY.finditer(word))
         if not entries or "".join(entry[0] for entry in entries) != word:

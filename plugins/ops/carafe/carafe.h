@@ -75,26 +75,31 @@ struct Plain : Geometry {
   HOST_DEVICE void operator()(int64_t index) const {
     const int x = take(index, width * scale), y = take(index, height * scale);
     const int first = take(index, ceil_div(int64_t{channels}, kChannels)) * kChannels;
-    const int64_t first_plane = index * channels + first;
-    const Weights<T> weights(*this, masks, index, y, x);
-    Sum<T> sums[kChannels] = {};
+    compute<kChannels>(index, first, y, x);
+  }
+
+  template <int kCount>
+  HOST_DEVICE void compute(int64_t slab, int first, int y, int x) const {
+    const int64_t first_plane = slab * channels + first;
+    const Weights<T> weights(*this, masks, slab, y, x);
+    Sum<T> sums[kCount] = {};
     for (int tap = 0; tap < kernel * kernel; ++tap) {
       const int64_t row = int64_t{y / scale} + tap / kernel - kernel / 2;
       const int64_t column = int64_t{x / scale} + tap % kernel - kernel / 2;
       const bool inside = within(row, height) && within(column, width);
       const Sum<T> weight = weights[tap];
-      for (int c = 0; c < kChannels; ++c)
+      for (int c = 0; c < kCount; ++c)
         if (c < channels - first)
           sums[c] +=
               weight *
               (inside ? widen(features[(first_plane + c) * plane() + row * width + column]) : 0);
     }
-    for (int c = 0; c < kChannels; ++c)
+    for (int c = 0; c < kCount; ++c)
       if (c < channels - first)
         output[(first_plane + c) * output_plane() + int64_t{y} * width * scale + x] = T(sums[c]);
   }
 };
 
-extern const Kernel kCpuRows, kCudaTiled, kCudaPlain;
+extern const Kernel kCpuRows, kCudaMma, kCudaTiled, kCudaPlain;
 
 }  // namespace trt_plugins::carafe

@@ -51,7 +51,7 @@ struct OfFeatures : Gradient<T> {
 
 template <class T, int kScale>
 struct OfMasks : Gradient<T> {
-  static constexpr int kTaps = 5;
+  static constexpr int kTaps = 5, kAhead = 4;
   int64_t count;
 
   explicit OfMasks(const Call& call)
@@ -67,24 +67,36 @@ struct OfMasks : Gradient<T> {
     const int plane = shape.plane(), step = plane * kScale * kScale, pitch = shape.width * kScale;
     const int row = y + i - shape.kernel / 2, left = x + first - shape.kernel / 2,
               pixel = (y * pitch + x) * kScale;
-    const T* line = this->features + slab * shape.channels * plane + row * shape.width + left;
+    const T* features = this->features + slab * shape.channels * plane;
     const T* incoming = this->grad + slab * shape.channels * step + pixel;
+    // Taps outside the map read its edge, and are dropped below. The loads then need no branch.
+    unsigned places[kTaps];
+#pragma unroll
+    for (int j = 0; j < kTaps; ++j) places[j] = clamp(row, 0, shape.height - 1) * shape.width + clamp(left + j, 0, shape.width - 1);
 
     float sums[kTaps][kScale][kScale] = {};
-    const int channels = within(row, shape.height) ? shape.channels : 0;
-#pragma unroll 8
-    for (int c = 0; c < channels; ++c, line += plane, incoming += step) {
-      float values[kScale][kScale];
+    for (int channel = 0; channel < shape.channels; channel += kAhead) {
+      float values[kAhead][kScale][kScale], window[kAhead][kTaps];
 #pragma unroll
-      for (int a = 0; a < kScale; ++a) load_aligned<kScale>(incoming + a * pitch, values[a]);
+      for (int c = 0; c < kAhead; ++c) {
+        const unsigned taken = min(channel + c, shape.channels - 1);
 #pragma unroll
-      for (int j = 0; j < kTaps; ++j) {
-        const float feature = within(left + j, shape.width) ? float(__ldg(line + j)) : 0;
+        for (int a = 0; a < kScale; ++a) load_aligned<kScale>(incoming + (taken * step + a * pitch), values[c][a]);
 #pragma unroll
-        for (int at = 0; at < kScale * kScale; ++at)
-          sums[j][at / kScale][at % kScale] += feature * values[at / kScale][at % kScale];
+        for (int j = 0; j < kTaps; ++j) window[c][j] = float(features[taken * plane + places[j]]);
       }
+#pragma unroll
+      for (int c = 0; c < kAhead; ++c)
+#pragma unroll
+        for (int j = 0; j < kTaps; ++j)
+#pragma unroll
+          for (int at = 0; at < kScale * kScale; ++at)
+            if (channel + c < shape.channels) sums[j][at / kScale][at % kScale] += window[c][j] * values[c][at / kScale][at % kScale];
     }
+#pragma unroll
+    for (int at = 0; at < kTaps * kScale * kScale; ++at)
+      if (const int j = at / (kScale * kScale); !within(row, shape.height) || !within(left + j, shape.width))
+        sums[j][at / kScale % kScale][at % kScale] = 0;
     T* to = this->result + ((slab * shape.kernel + i) * shape.kernel + first) * step + pixel;
 #pragma unroll
     for (int j = 0; j < kTaps; ++j, to += step)

@@ -47,7 +47,7 @@ std::vector<Op> describe() {
                    .outputs = {{"y"}},
                    .shape_rule = shape_rule,
                    .cpu = {&kCpuRows, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaTiled, &kCudaPlain)};
+                   .cuda = CUDA_KERNELS(&kCudaMma, &kCudaTiled, &kCudaPlain)};
   Op normalizer = forward;
   normalizer.name = "CarafeMasks";
   normalizer.shape_rule = normalizer_rule;

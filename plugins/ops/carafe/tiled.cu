@@ -2,6 +2,7 @@
 // registers and walks the channels, while its block streams a tile of features through shared
 // memory.
 #include "ops/carafe/carafe.h"
+#include "ops/carafe/exponential.cuh"
 #include "ops/common/vector.cuh"
 
 namespace trt_plugins::carafe {
@@ -29,12 +30,6 @@ struct Tile {
 
 // Rows lie one round of banks further apart than their threads, so a warp's reads never collide.
 HOST_DEVICE int pitch_of(int tile_width) { return tile_width + kWarp; }
-
-// __expf spends three more instructions on subnormal results, which a softmax cannot tell from 0.
-__device__ float exponential(float value) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value * float(M_LOG2E)));
-  return value;
-}
 
 template <int kTaps, int kColumns>
 __device__ void softmax(float (&weights)[kTaps][kColumns]) {

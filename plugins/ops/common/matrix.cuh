@@ -72,6 +72,22 @@ __device__ __forceinline__ void load_matrices(const void* row, unsigned* to) {
 template <class T>
 constexpr bool kHasTensorCores = kHasAmpere || std::is_same_v<T, __half>;
 
+// As multiply_add below, over 8 half-precision elements.
+template <class T>
+__device__ __forceinline__ void multiply_add_half_depth(float* sums, const unsigned* a, unsigned b) {
+#define MMA(types) \
+  asm("mma.sync.aligned.m16n8k8.row.col." types " {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(b))
+  if constexpr (!kHasTensorCores<T>)
+    __trap();
+  else if constexpr (std::is_same_v<T, __half>)
+    MMA("f32.f16.f16.f32");
+  else
+    MMA("f32.bf16.bf16.f32");
+#undef MMA
+}
+
 // sums[16 x 8] += a[16 x 32 bytes] * b[32 bytes x 8], with float read as TF32. Lane l holds rows
 // l / 4 (sums 0 and 1) and l / 4 + 8 (2 and 3), at columns 2 * (l % 4) and the next.
 template <class T>
@@ -83,12 +99,8 @@ __device__ __forceinline__ void multiply_add(float* sums, const unsigned* a, con
   if constexpr (!kHasTensorCores<T>) {
     __trap();
   } else if constexpr (!kHasAmpere) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half)
-      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
-          "{%0,%1,%2,%3};"
-          : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-          : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+    multiply_add_half_depth<T>(sums, a, b[0]);
+    multiply_add_half_depth<T>(sums, a + 2, b[1]);
   } else if constexpr (std::is_same_v<T, __half>) {
     MMA("m16n8k16.row.col.f32.f16.f16.f32");
   } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {

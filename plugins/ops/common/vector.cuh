@@ -93,4 +93,20 @@ __device__ __forceinline__ void store_run(T* to, int valid, const float* values)
   }
 }
 
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+// Of packed half-precision elements.
+template <class T, class Bits>
+__device__ __forceinline__ bool has_nan(Bits packed) {
+  struct Pairs {
+    PairOf<T> at[sizeof(Bits) / 4];
+  };
+  const auto pairs = bits_as<Pairs>(packed);
+  PairOf<T> largest = pairs.at[0];
+#pragma unroll
+  for (int i = 1; i < sizeof(Bits) / 4; ++i) largest = __hmax2_nan(largest, pairs.at[i]);
+  return !__hbeq2(largest, largest);
+}
+
 }  // namespace trt_plugins

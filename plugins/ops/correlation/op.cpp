@@ -76,7 +76,7 @@ std::vector<Op> describe() {
                    .outputs = {{"y"}},
                    .shape_rule = shape_rule,
                    .cpu = {&kCpuRows, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaSplitChannels, &kCudaBandMma, &kCudaBandFma,
+                   .cuda = CUDA_KERNELS(&kCudaSliding, &kCudaSplitChannels, &kCudaBandMma, &kCudaBandFma,
                                         &kCudaScanline, &kCudaPlain)};
   return {forward,
           gradient_of(forward, "CorrelationAGradient", gradient_rule<shape_rule, 0>, Role::Features,

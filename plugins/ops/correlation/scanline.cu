@@ -57,8 +57,6 @@ struct Item {
       float pixels[kQuad], window[kSpan];
       unpack<kQuad, T>(__ldg(a), pixels);
 #pragma unroll
-      for (float& pixel : pixels) pixel *= maps.float_scale;
-#pragma unroll
       for (int at = 0; at < kSpan; at += kQuad)
         unpack<kQuad, T>(within(left + at, maps.pitch) ? __ldg(b + at / kQuad) : Quad{},
                          window + at);
@@ -76,6 +74,8 @@ struct Item {
   }
 
   __device__ void store(T* first, int v, float (&sums)[kQuad]) const {
+    #pragma unroll
+    for (float& sum : sums) sum *= maps.float_scale;
     if (within(first_v + v, end_v))
       store_run<kQuad>(first + v * maps.output_plane(), maps.x.input - x, sums);
   }
@@ -88,13 +88,6 @@ __global__ void __launch_bounds__(kThreads, 4) scanline(const __grid_constant__ 
   float sums[kStereoShifts][kQuad] = {};
   item.template sum<2>(0, 1, sums);
   T* output = item.output();
-  if (item.first_v >= 0 && item.first_v + kStereoShifts <= item.end_v &&
-      maps.pitch == maps.x.input && is_aligned<kQuad>(output)) {
-    const int plane = maps.pitched_plane();
-#pragma unroll
-    for (int v = 0; v < kStereoShifts; ++v, output += plane) store_aligned<kQuad>(output, sums[v]);
-    return;
-  }
 #pragma unroll
   for (int v = 0; v < kStereoShifts; ++v) item.store(output, v, sums[v]);
 }

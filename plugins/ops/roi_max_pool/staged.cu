@@ -30,8 +30,7 @@ __device__ unsigned maximum(unsigned a, unsigned b) {
   if constexpr (std::is_same_v<T, float>) {
     return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
   } else {
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
-    return bits_as<unsigned>(__hmax2(bits_as<Pair>(a), bits_as<Pair>(b)));
+    return bits_as<unsigned>(__hmax2(bits_as<PairOf<T>>(a), bits_as<PairOf<T>>(b)));
   }
 }
 

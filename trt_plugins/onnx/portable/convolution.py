@@ -96,7 +96,7 @@ def _convolve(
 
 
 def conv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **given: Any) -> Value:
-    kernel = given["kernel_shape"] or g.facts.shapes[weight.name][2:]
+    kernel: Any = given["kernel_shape"] or g.facts.shapes[weight.name][2:]
     if None in kernel:
         raise NotImplementedError("the size of its kernel is not fixed")
     axes = axes_of(x.shape[2:], list(kernel), given)
