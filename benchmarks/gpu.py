@@ -35,7 +35,9 @@ def compiled(work: Workload) -> dict[str, Function]:
     )
 
 
-def time_peer(name: str, function: Function, inputs: list[Tensor], expected: Any) -> tuple[str, float | str]:
+def time_peer(
+    name: str, function: Function, inputs: list[Tensor], expected: Any
+) -> tuple[str, float | str]:
     """Its label, and its time or why it has none."""
     run = functools.partial(function, *inputs)
     try:
@@ -78,6 +80,8 @@ def measure(rows: list[Row], peers: bool) -> Iterator[dict[str, Any]]:
             if peers:
                 with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True):
                     functions = work.stock | compiled(work) | work.others
-                    result["peers"] = dict(time_peer(*peer, work.inputs, expected) for peer in functions.items())
+                    result["peers"] = dict(
+                        time_peer(*peer, work.inputs, expected) for peer in functions.items()
+                    )
             yield result
             torch.cuda.empty_cache()

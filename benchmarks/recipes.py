@@ -33,7 +33,10 @@ RECIPES: dict[str, tuple[str, dict[str, Any], tuple[int, int], bool]] = {
 
 def describe(path: Path, inputs: tuple[Any, ...]) -> str:
     model = files.load_model(path, weights=False)
-    feed = {info.name: x.numpy() for info, x in zip(graphs.graph_inputs(model), pytree.tree_leaves(inputs), strict=True)}
+    feed = {
+        info.name: x.numpy()
+        for info, x in zip(graphs.graph_inputs(model), pytree.tree_leaves(inputs), strict=True)
+    }
     return f"{len(graphs.all_nodes(model))} nodes, {runtimes.load(runtimes.ORT_CPU, path, feed).milliseconds():.0f} ms"
 
 
@@ -41,7 +44,9 @@ def measure(name: str, folder: Path) -> str:
     module, arguments, size, exports_alone = RECIPES[name]
     recipe = importlib.import_module(f"export.{module}").build(**arguments)
     inputs, ours, other = recipe.inputs(*size), folder / "ours.onnx", folder / "other.onnx"
-    report = trt_plugins.export(recipe.model, inputs, ours, check=False, dynamo=recipe.options.get("dynamo", True))
+    report = trt_plugins.export(
+        recipe.model, inputs, ours, check=False, dynamo=recipe.options.get("dynamo", True)
+    )
     if exports_alone:
         torch.onnx.export(recipe.model.eval(), (*inputs, {}), other, verbose=False)
     else:

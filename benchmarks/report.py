@@ -15,7 +15,10 @@ Result = dict[str, Any]
 
 
 def best_peer(result: Result) -> tuple[str, float]:
-    return min(((name, us) for name, us in result["peers"].items() if not isinstance(us, str)), key=lambda peer: peer[1])
+    return min(
+        ((name, us) for name, us in result["peers"].items() if not isinstance(us, str)),
+        key=lambda peer: peer[1],
+    )
 
 
 def time(us: float) -> str:
@@ -24,12 +27,18 @@ def time(us: float) -> str:
 
 def multiple(result: Result) -> str:
     ratio, target = result["us"] / result["floor_us"], result["target"]
-    return "" if target is None else f"{ratio:.2f}" if ratio <= SLACK * target else f"**{ratio:.2f}**"
+    return (
+        "" if target is None else f"{ratio:.2f}" if ratio <= SLACK * target else f"**{ratio:.2f}**"
+    )
 
 
 def speedup(result: Result) -> str:
     ratio = best_peer(result)[1] / result["us"]
-    return f"{ratio:.1f}" if SLACK * ratio >= result.get("speedup_target", SLACK) else f"**{ratio:.2f}**"
+    return (
+        f"{ratio:.1f}"
+        if SLACK * ratio >= result.get("speedup_target", SLACK)
+        else f"**{ratio:.2f}**"
+    )
 
 
 COLUMNS: dict[str, Callable[[Result], str]] = {
@@ -63,29 +72,72 @@ def table(name: str, stored: dict[str, Any]) -> str:
         by_row.setdefault(result["row"], []).append(result)
     lines = [["Workload", *TABLES[name]], ["---"] * (1 + len(TABLES[name]))]
     for row, results in by_row.items():
-        lines.append([row, *(" / ".join(filter(None, map(COLUMNS[column], results))) for column in TABLES[name])])
-    return f"{stored['machine']}, PyTorch {stored['pytorch']}.\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        lines.append(
+            [
+                row,
+                *(
+                    " / ".join(filter(None, map(COLUMNS[column], results)))
+                    for column in TABLES[name]
+                ),
+            ]
+        )
+    return f"{stored['machine']}, PyTorch {stored['pytorch']}.\n\n" + "".join(
+        f"| {' | '.join(line)} |\n" for line in lines
+    )
 
 
 def chart(stored: dict[str, Any], path: Path) -> None:
-    figure, axes = plt.subplots(1, 2, figsize=(11, 6), sharey=True, sharex=True, layout="constrained")
+    figure, axes = plt.subplots(
+        1, 2, figsize=(11, 6), sharey=True, sharex=True, layout="constrained"
+    )
     names = list(dict.fromkeys(result["row"] for result in stored["rows"].values()))
     for axis, dtype in zip(axes, ("float16", "float32"), strict=True):
         results = [result for result in stored["rows"].values() if result["type"] == dtype]
         places = [names.index(result["row"]) for result in results]
-        axis.barh([at - 0.2 for at in places], [result["us"] for result in results], 0.4, label="trt_plugins")
-        axis.barh([at + 0.2 for at in places], [best_peer(result)[1] for result in results], 0.4, color="0.7", label="best peer")
-        axis.scatter([result["floor_us"] for result in results], places, color="black", marker="|", s=150, label="floor")
-        axis.set(xscale="log", xlabel="µs", title=f"{dtype}, {stored['machine']}", yticks=range(len(names)), yticklabels=names)
+        axis.barh(
+            [at - 0.2 for at in places],
+            [result["us"] for result in results],
+            0.4,
+            label="trt_plugins",
+        )
+        axis.barh(
+            [at + 0.2 for at in places],
+            [best_peer(result)[1] for result in results],
+            0.4,
+            color="0.7",
+            label="best peer",
+        )
+        axis.scatter(
+            [result["floor_us"] for result in results],
+            places,
+            color="black",
+            marker="|",
+            s=150,
+            label="floor",
+        )
+        axis.set(
+            xscale="log",
+            xlabel="µs",
+            title=f"{dtype}, {stored['machine']}",
+            yticks=range(len(names)),
+            yticklabels=names,
+        )
     axes[0].invert_yaxis()
     axes[0].legend()
     figure.savefig(path, dpi=90)
 
 
 def main() -> None:
-    results, page = json.loads(Path(__file__).with_name("results.json").read_text()), DOCS / "performance.md"
+    results, page = (
+        json.loads(Path(__file__).with_name("results.json").read_text()),
+        DOCS / "performance.md",
+    )
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(marked.sub(lambda found: found[1] + table(found[2], results[found[2]]) + found[3], page.read_text()))
+    page.write_text(
+        marked.sub(
+            lambda found: found[1] + table(found[2], results[found[2]]) + found[3], page.read_text()
+        )
+    )
     chart(results["gpu"], DOCS / "performance.png")
 
 

@@ -16,7 +16,10 @@ from models import networks
 from trt_plugins.runtime import runtimes
 
 PEER = "standard ONNX"
-MODELS = {"pwcnet": (networks.PWCNet, [(1, 3, 448, 1024)] * 2), "fpn_carafe": (networks.CarafeFPN, [(1, 3, 800, 1344)])}
+MODELS = {
+    "pwcnet": (networks.PWCNet, [(1, 3, 448, 1024)] * 2),
+    "fpn_carafe": (networks.CarafeFPN, [(1, 3, 800, 1344)]),
+}
 
 
 class Holder(nn.Module):
@@ -30,7 +33,9 @@ class Holder(nn.Module):
         return self.function(*inputs, *self.weights)
 
 
-def compare(model: nn.Module, inputs: list[Tensor], runtime: str, threads: int = 0, **options: Any) -> dict[str, Any]:
+def compare(
+    model: nn.Module, inputs: list[Tensor], runtime: str, threads: int = 0, **options: Any
+) -> dict[str, Any]:
     names, times, results = [f"x{at}" for at in range(len(inputs))], [], []
     with tempfile.TemporaryDirectory() as folder:
         ours, standard = Path(folder, "ours.onnx"), Path(folder, "standard.onnx")
@@ -39,7 +44,12 @@ def compare(model: nn.Module, inputs: list[Tensor], runtime: str, threads: int =
         for path in (ours, standard):
             settings = onnxruntime.SessionOptions()
             settings.intra_op_num_threads = threads
-            loaded = runtimes.load(runtime, path, {name: x.numpy() for name, x in zip(names, inputs, strict=True)}, options=settings)
+            loaded = runtimes.load(
+                runtime,
+                path,
+                {name: x.numpy() for name, x in zip(names, inputs, strict=True)},
+                options=settings,
+            )
             results.append([torch.from_numpy(y).float() for y in loaded.run().values()])
             times.append(1000 * loaded.milliseconds(0.2 if threads == 0 else 1))
             del loaded
@@ -50,14 +60,21 @@ def compare(model: nn.Module, inputs: list[Tensor], runtime: str, threads: int =
 def compare_row(row: Row, dtype: str, runtime: str, threads: int = 0) -> dict[str, Any]:
     work = row.build(dtype, "cpu")
     fed = 1 if row.op in ("deconv", "conv4d") else len(work.inputs)
-    return compare(Holder(work.ours, work.inputs[fed:]), work.inputs[:fed], runtime, threads, dynamo=False)
+    return compare(
+        Holder(work.ours, work.inputs[fed:]), work.inputs[:fed], runtime, threads, dynamo=False
+    )
 
 
 def measure_cpu(rows: list[Row]) -> Iterator[dict[str, Any]]:
     for row in rows:
         for threads in (1, 2):
             times = compare_row(row, "float32", runtimes.ORT_CPU, threads)
-            yield {"row": row.name, "type": f"{threads} thread{'s' * (threads > 1)}", "speedup_target": row.target["float32"], **times}
+            yield {
+                "row": row.name,
+                "type": f"{threads} thread{'s' * (threads > 1)}",
+                "speedup_target": row.target["float32"],
+                **times,
+            }
 
 
 def measure_gpu(rows: list[Row]) -> Iterator[dict[str, Any]]:
@@ -71,5 +88,10 @@ def measure_models(only: list[str] | None) -> Iterator[dict[str, Any]]:
     for name, (build, shapes) in MODELS.items():
         for dtype in ("float16", "float32") if not only or name in only else ():
             torch.manual_seed(0)
-            times = compare(build(), [torch.rand(shape) for shape in shapes], runtimes.ORT_CUDA, dtype=getattr(torch, dtype))
+            times = compare(
+                build(),
+                [torch.rand(shape) for shape in shapes],
+                runtimes.ORT_CUDA,
+                dtype=getattr(torch, dtype),
+            )
             yield {"row": name, "type": dtype, "speedup_target": 2, **times}

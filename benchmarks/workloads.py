@@ -147,9 +147,14 @@ def deconv(
     reordered = [tensor.contiguous(memory_format=torch.channels_last) for tensor in inputs[:2]]
     return Workload(
         inputs,
-        lambda x, weight, bias: ops.conv_transpose(x, weight, bias, stride, padding, 0, groups, 1, "relu"),
+        lambda x, weight, bias: ops.conv_transpose(
+            x, weight, bias, stride, padding, 0, groups, 1, "relu"
+        ),
         # Channels-last pays for no conversion, as in a network that is channels-last throughout.
-        {"cuDNN": cudnn, "cuDNN channels-last": lambda x, weight, bias: cudnn(reordered[0], reordered[1], bias)},
+        {
+            "cuDNN": cudnn,
+            "cuDNN channels-last": lambda x, weight, bias: cudnn(reordered[0], reordered[1], bias),
+        },
         math.prod(shape) * weight[0].numel(),
     )
 

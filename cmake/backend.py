@@ -11,11 +11,7 @@ NVCC = "cuda-toolkit[nvcc,cudart,cccl]==13.0.3"
 
 
 def _compiler() -> list[str]:
-    found = (
-        os.environ.get("CUDACXX")
-        or shutil.which("nvcc")
-        
-    )
+    found = os.environ.get("CUDACXX") or shutil.which("nvcc")
     return [] if found or os.environ.get("TRT_PLUGINS_CUDA") == "OFF" else [NVCC]
 
 

@@ -10,12 +10,12 @@ import onnx
 import pytest
 import torch
 import torchvision
+from support import blocks, hosts, nodes
+from support.compare import assert_matches
 from torch import nn
 
 import trt_plugins
 from models import stock
-from support import blocks, hosts, nodes
-from support.compare import assert_matches
 from trt_plugins import PluginError, capture, ops
 
 FREE = torch.export.Dim.DYNAMIC

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-
 from support import blocks, hosts
+
 from trt_plugins import native, ops
 from trt_plugins.cli import doctor, main
 from trt_plugins.runtime import comparison, probing, runtimes
@@ -18,7 +18,11 @@ from trt_plugins.runtime import comparison, probing, runtimes
 
 def network(x, boxes, coords, indices):
     pooled = ops.corner_pool(x, "top")
-    return ops.roi_pool(pooled, boxes, 2, 0.25), ops.corr_lookup(x, [pooled], coords, 1), ops.max_unpool(x, indices, 2)
+    return (
+        ops.roi_pool(pooled, boxes, 2, 0.25),
+        ops.corr_lookup(x, [pooled], coords, 1),
+        ops.max_unpool(x, indices, 2),
+    )
 
 
 @pytest.fixture
@@ -26,7 +30,12 @@ def model(tmp_path):
     a, b, boxes = blocks.zoo_inputs()
     names, path = ["x", "boxes", "coords", "indices"], tmp_path / "un modèle.onnx"
     free = dict.fromkeys(names, {2: "height", 3: "width"}) | {"boxes": {0: "count"}}  # noqa: RUF024
-    onnx.save(hosts.legacy_export(network, [a, boxes, b[:, :2], b.long()], input_names=names, dynamic_axes=free), path)
+    onnx.save(
+        hosts.legacy_export(
+            network, [a, boxes, b[:, :2], b.long()], input_names=names, dynamic_axes=free
+        ),
+        path,
+    )
     return str(path)
 
 
@@ -34,16 +43,24 @@ def test_generated_inputs_are_meaningful(model):
     feed = probing.make_inputs(model, {"x": (1, 3, 20, 30)})
     boxes, coords, indices = feed["boxes"], feed["coords"], feed["indices"]
     assert boxes.shape == (16, 5) and not boxes[:, 0].any()
-    assert (boxes[:, 1:3] >= 0).all() and (boxes[:, 3:] > boxes[:, 1:3] + 3).all() and (boxes[:, 3:] <= [120, 80]).all()
+    assert (
+        (boxes[:, 1:3] >= 0).all()
+        and (boxes[:, 3:] > boxes[:, 1:3] + 3).all()
+        and (boxes[:, 3:] <= [120, 80]).all()
+    )
     assert 1 < np.abs(coords[0] - np.indices((20, 30))[::-1]).mean() < 3
-    np.testing.assert_array_equal(np.stack([indices[0, 1] // 60, indices[0, 1] % 60]) // 2, np.indices((20, 30)))
+    np.testing.assert_array_equal(
+        np.stack([indices[0, 1] // 60, indices[0, 1] % 60]) // 2, np.indices((20, 30))
+    )
 
 
 def test_verify_passes_and_names_what_it_skipped(model, tmp_path, capsys):
     np.savez(tmp_path / "given.npz", x=np.ones((1, 3, 5, 6), np.float32))
     assert main(["verify", model, "--inputs", str(tmp_path / "given.npz")]) == 0
     printed = capsys.readouterr().out
-    assert "coords [1, 2, 5, 6]" in printed and "RoiMaxPool '" in printed and printed.endswith("OK\n")
+    assert (
+        "coords [1, 2, 5, 6]" in printed and "RoiMaxPool '" in printed and printed.endswith("OK\n")
+    )
     assert printed.count("skipped") == sum(map(bool, runtimes.survey().values()))
 
 
@@ -68,11 +85,22 @@ def test_convert_then_bench(model, tmp_path, capsys):
 
 def test_export(tmp_path, capsys):
     (tmp_path / "mon réseau").mkdir()
-    source, weights, target = (tmp_path / "mon réseau" / name for name in ("cli_network.py", "weights.pt", "out.onnx"))
+    source, weights, target = (
+        tmp_path / "mon réseau" / name for name in ("cli_network.py", "weights.pt", "out.onnx")
+    )
     source.write_text("from support import blocks\ndef build(): return blocks.CARAFE(3)\n")
     trained = blocks.CARAFE(3)
     torch.save(trained.state_dict(), weights)
-    arguments = [f"{source}:build", str(target), "--shapes", "x:2x3x6x6", "--dynamic", "x:2,3", "--weights", str(weights)]
+    arguments = [
+        f"{source}:build",
+        str(target),
+        "--shapes",
+        "x:2x3x6x6",
+        "--dynamic",
+        "x:2,3",
+        "--weights",
+        str(weights),
+    ]
     assert main(["export", *arguments]) == 0
     assert "1 Carafe" in capsys.readouterr().out
     x = torch.randn(2, 3, 5, 9)
@@ -101,17 +129,23 @@ def test_path_and_doctor(capsys):
         assert main(["path", *flags]) == 0
         assert Path(capsys.readouterr().out.strip()).exists()
     assert main(["doctor"]) == 0
-    assert capsys.readouterr().out.count("18 of 18 checks match") == list(runtimes.survey().values()).count(None)
+    assert capsys.readouterr().out.count("18 of 18 checks match") == list(
+        runtimes.survey().values()
+    ).count(None)
 
 
 def test_doctor_names_the_cure(monkeypatch, capsys):
     def failing(*_):
-        raise RuntimeError("Carafe: CUDA could not launch a kernel: no kernel image (cudaErrorNoKernelImageForDevice)")
+        raise RuntimeError(
+            "Carafe: CUDA could not launch a kernel: no kernel image (cudaErrorNoKernelImageForDevice)"
+        )
 
     monkeypatch.setattr(runtimes, "load", failing)
     assert main(["doctor"]) == 1
     assert "CUDAARCHS=native" in capsys.readouterr().out
-    assert "Upgrade the driver" in doctor.explain("CUDA could not find a device (cudaErrorInsufficientDriver)")
+    assert "Upgrade the driver" in doctor.explain(
+        "CUDA could not find a device (cudaErrorInsufficientDriver)"
+    )
 
 
 def test_polygraphy_runs_our_files(tmp_path):
@@ -122,6 +156,13 @@ def test_polygraphy_runs_our_files(tmp_path):
     main(["convert", model, portable, "--portable"])
     polygraphy = [Path(sys.executable).with_name("polygraphy"), "run"]
     subprocess.run([*polygraphy, portable, "--onnxrt", "--save-outputs", results], check=True)
-    subprocess.run([*polygraphy, model, "--trt-plugins-onnxrt", "--load-outputs", results], check=True)
-    script = subprocess.run([*polygraphy, model, "--trt", "--plugins", native.shim_path(), "--gen", "-"], capture_output=True, text=True, check=True)
+    subprocess.run(
+        [*polygraphy, model, "--trt-plugins-onnxrt", "--load-outputs", results], check=True
+    )
+    script = subprocess.run(
+        [*polygraphy, model, "--trt", "--plugins", native.shim_path(), "--gen", "-"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert "LoadPlugins" in script.stdout

@@ -6,12 +6,12 @@ import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper, parser
+from support import cases, hosts, nodes
+from support.compare import assert_matches
 from torch.nn import functional
 
 import trt_plugins
 from models import stock
-from support import cases, hosts, nodes
-from support.compare import assert_matches
 from trt_plugins import PluginError
 from trt_plugins.onnx import graphs
 

@@ -8,14 +8,14 @@ import onnxruntime
 import onnxslim
 import pytest
 import torch
+from support import blocks, hosts
+from support.compare import assert_matches
 from torch import nn
 
 import trt_plugins
 from examples import demo, train
 from models import networks
 from models.stereo import StereoNet
-from support import blocks, hosts
-from support.compare import assert_matches
 from trt_plugins import PluginError, native, ops
 from trt_plugins.onnx import graphs
 from trt_plugins.runtime.session import CUDA

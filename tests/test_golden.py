@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
 from support import hosts
 from support.compare import assert_matches
 from support.golden import Golden
+
 from trt_plugins.compat import mmcv
 from trt_plugins.ops._convolution import _standard_conv
 from trt_plugins.ops._operator import Operator

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.nn import functional
-
 from support import cases, hosts, nodes
 from support.compare import assert_matches
+from torch.nn import functional
+
 from trt_plugins import native, ops
 
 
@@ -49,18 +49,24 @@ def test_tensors_past_two_to_the_31_elements():
     boxes = torch.tensor([[4099.0, 3, 4, 200, 100]]).repeat(33000, 1)
     y = ops.roi_pool(x, boxes.cuda(), 64)
     assert y.numel() > 2**31
-    assert_matches(y[-1:], ops.roi_pool(x[-1:].cpu(), functional.pad(boxes[:1, 1:], [1, 0]), 64), exact=True)
+    assert_matches(
+        y[-1:], ops.roi_pool(x[-1:].cpu(), functional.pad(boxes[:1, 1:], [1, 0]), 64), exact=True
+    )
     del x, y
     torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(70000, 2, 4, 8), (1, 70000, 4, 8), (1, 2, 140000, 8), (1, 2, 4, 140000)])
+@pytest.mark.parametrize(
+    "shape", [(70000, 2, 4, 8), (1, 70000, 4, 8), (1, 2, 140000, 8), (1, 2, 4, 140000)]
+)
 def test_axes_past_the_grid_limit(shape):
     x = torch.randn(shape)
     for name, call in every_op(x.cuda()).items():
         assert_matches(call(), every_op(x)[name](), note=name)
-    boxes = torch.rand(70000 if shape[0] > 1 else 4, 5) * torch.tensor([shape[0], 4, shape[2] / 2, shape[3], shape[2]])
+    boxes = torch.rand(70000 if shape[0] > 1 else 4, 5) * torch.tensor(
+        [shape[0], 4, shape[2] / 2, shape[3], shape[2]]
+    )
     assert_matches(ops.roi_pool(x.cuda(), boxes.cuda(), 2), ops.roi_pool(x, boxes, 2), exact=True)
 
 
@@ -72,7 +78,12 @@ def test_float16_is_summed_in_float32(shape, device):
 
 
 def gpu_calls():
-    return [call.to("cuda") for name in cases.TABLE for seed in (1, 2, 3) for call in nodes.calls_of(name, seed)]
+    return [
+        call.to("cuda")
+        for name in cases.TABLE
+        for seed in (1, 2, 3)
+        for call in nodes.calls_of(name, seed)
+    ]
 
 
 @pytest.mark.gpu
@@ -97,7 +108,9 @@ def memory_in_use():
 def test_no_growth_over_10000_runs_and_100_sessions(host, worker_id):
     if worker_id != "master":
         pytest.skip("other processes move the GPU's memory; run it without -n")
-    calls = list({call.op: call for call in gpu_calls() if native.op_table()[call.op].deployed}.values())
+    calls = list(
+        {call.op: call for call in gpu_calls() if native.op_table()[call.op].deployed}.values()
+    )
 
     def sessions(count, runs):
         for at in range(count):
@@ -109,5 +122,7 @@ def test_no_growth_over_10000_runs_and_100_sessions(host, worker_id):
     sessions(3 * len(calls), 10)
     before = memory_in_use()
     sessions(100, 100)
-    host_growth, gpu_growth = (now - then for now, then in zip(memory_in_use(), before, strict=True))
+    host_growth, gpu_growth = (
+        now - then for now, then in zip(memory_in_use(), before, strict=True)
+    )
     assert host_growth < 8 and gpu_growth <= 0

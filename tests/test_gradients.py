@@ -1,9 +1,9 @@
 import pytest
 import torch
-
-from models import stock
 from support import cases
 from support.compare import as_list, assert_matches
+
+from models import stock
 from trt_plugins import PluginError, ops
 
 

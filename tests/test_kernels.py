@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-
 from support import cases, nodes
 from support.compare import TOLERANCES, assert_matches
+
 from trt_plugins import PluginError, native
 
 pytestmark = pytest.mark.sanitized
@@ -73,7 +73,9 @@ def test_kernel_matches_plain(op, device, kernel, dtype):
     for at, call in enumerate(applicable_calls(op, device, kernel, dtype, count)):
         expected = nodes.run_guarded(call, "plain")
         for offset in (0, 1 + at % 3):
-            actual = nodes.run_guarded(call.to(device), kernel, offset * ALIGNMENTS.get(kernel, 1), threads=1 + offset)
+            actual = nodes.run_guarded(
+                call.to(device), kernel, offset * ALIGNMENTS.get(kernel, 1), threads=1 + offset
+            )
             assert native.last_kernel() == kernel
             assert_matches(actual, expected, dtype, op in SELECTING, f"{call}, offset {offset}")
 
@@ -83,7 +85,9 @@ def test_non_finite_features_spread_no_further_than_in_plain(op, device, kernel)
     dtype = torch.float16 if kernel.endswith("mma") else torch.float32
     skip_if_unavailable(kernel, dtype)
     for call in applicable_calls(op, device, kernel, dtype, 12 if device == "cuda" else 4):
-        for position in (0, 1) if op.startswith("Correlation") else (0, -1) if op == "CorrLookup" else (0,):
+        for position in (
+            (0, 1) if op.startswith("Correlation") else (0, -1) if op == "CorrLookup" else (0,)
+        ):
             flat = call.inputs[position].view(-1)
             flat[torch.randint(len(flat), (3,))] = torch.tensor(
                 [torch.nan, torch.inf, -torch.inf], dtype=dtype
@@ -119,7 +123,12 @@ def test_tf32_is_used_only_when_allowed(op):
 def test_unaligned_tensors_find_a_kernel(name, device):
     for seed in (1, 3, 5, 7):
         for call in nodes.calls_of(name, seed, torch.float16, backward=True):
-            assert_matches(nodes.run_guarded(call.to(device), offset=1), nodes.run_guarded(call), torch.float16, note=str(call))
+            assert_matches(
+                nodes.run_guarded(call.to(device), offset=1),
+                nodes.run_guarded(call),
+                torch.float16,
+                note=str(call),
+            )
 
 
 @pytest.mark.parametrize("name", cases.TABLE)

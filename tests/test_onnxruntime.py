@@ -4,10 +4,10 @@ import concurrent.futures
 
 import pytest
 import torch
-
-import trt_plugins
 from support import hosts
 from support.compare import assert_matches
+
+import trt_plugins
 from trt_plugins import ops
 from trt_plugins.runtime.session import CPU, CUDA, TENSORRT, _with_shim
 
@@ -22,7 +22,9 @@ def network(x):
 
 @pytest.fixture(scope="module")
 def model():
-    return hosts.legacy_export(network, [example()], input_names=["x"], output_names=["y"]).SerializeToString()
+    return hosts.legacy_export(
+        network, [example()], input_names=["x"], output_names=["y"]
+    ).SerializeToString()
 
 
 def example():
@@ -45,8 +47,13 @@ def test_concurrent_runs_of_one_session(model, device):
 @pytest.mark.parametrize("mode", ["binding", "user's stream", "CUDA graph"])
 def test_bound_tensors(model, mode):
     stream = torch.cuda.Stream()
-    settings = {"user's stream": {"user_compute_stream": str(stream.cuda_stream)}, "CUDA graph": {"enable_cuda_graph": 1}}
-    session = trt_plugins.ort_session(model, [(CUDA, hosts.providers("cuda")[0][1] | settings.get(mode, {}))])
+    settings = {
+        "user's stream": {"user_compute_stream": str(stream.cuda_stream)},
+        "CUDA graph": {"enable_cuda_graph": 1},
+    }
+    session = trt_plugins.ort_session(
+        model, [(CUDA, hosts.providers("cuda")[0][1] | settings.get(mode, {}))]
+    )
     x, y, binding = example().cuda(), network(example()).cuda(), session.io_binding()
     binding.bind_input("x", "cuda", 0, 1, x.shape, x.data_ptr())
     binding.bind_output("y", "cuda", 0, 1, y.shape, y.data_ptr())

@@ -40,16 +40,33 @@ def test_python_layers():
         if layer in ("cli", "__init__", "__main__"):
             continue
         allowed = ANYONE_MAY_USE | {layer} | MAY_USE.get(str(relative), MAY_USE.get(layer, set()))
-        for name in (name.removeprefix("trt_plugins.") for name in imported(path) if name.startswith("trt_plugins.")):
-            assert any(f"{name}.".startswith(f"{other}.") for other in allowed), f"{relative} imports {name}"
+        for name in (
+            name.removeprefix("trt_plugins.")
+            for name in imported(path)
+            if name.startswith("trt_plugins.")
+        ):
+            assert any(f"{name}.".startswith(f"{other}.") for other in allowed), (
+                f"{relative} imports {name}"
+            )
 
 
 def test_native_layers():
-    for path in (path for path in (ROOT / "plugins").rglob("*") if path.suffix in (".h", ".cpp", ".cu", ".cuh")):
+    for path in (
+        path
+        for path in (ROOT / "plugins").rglob("*")
+        if path.suffix in (".h", ".cpp", ".cu", ".cuh")
+    ):
         parts, text = path.relative_to(ROOT / "plugins").parts, path.read_text()
-        allowed = ("core/", "trt_plugins/", "/".join(parts[:2]) + "/", *["ops/common/"] * (parts[0] == "ops"))
+        allowed = (
+            "core/",
+            "trt_plugins/",
+            "/".join(parts[:2]) + "/",
+            *["ops/common/"] * (parts[0] == "ops"),
+        )
         assert all(name.startswith(allowed) for name in re.findall(r'#include "(.*)"', text)), path
-        assert parts[0] not in ("hosts", "core") or not any(op in text for op in native.op_table()), f"{path} names an op"
+        assert parts[0] not in ("hosts", "core") or not any(
+            op in text for op in native.op_table()
+        ), f"{path} names an op"
 
 
 def test_deploying_needs_no_pytorch():
@@ -63,10 +80,16 @@ sys.modules["torch"] = None
 trt_plugins.export
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
-    assert done.stderr.endswith("torch is not installed; it comes with trt_plugins' [export] extra\n")
+    assert done.stderr.endswith(
+        "torch is not installed; it comes with trt_plugins' [export] extra\n"
+    )
 
 
-PAGES = [path for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python\n" in path.read_text()]
+PAGES = [
+    path
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python\n" in path.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
@@ -84,4 +107,6 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 def test_reference_page_lists_every_attribute():
     page = (ROOT / "docs/ops.md").read_text()
     for op in (op for op in native.op_table().values() if op.deployed):
-        assert all(f"`{name}`" in page for name in [op.name, *(spec.name for spec in op.attributes)]), op.name
+        assert all(
+            f"`{name}`" in page for name in [op.name, *(spec.name for spec in op.attributes)]
+        ), op.name

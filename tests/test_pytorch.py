@@ -5,11 +5,11 @@ import pickle
 
 import pytest
 import torch
+from support import cases, hosts
+from support.compare import as_list, assert_matches
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from support import cases, hosts
-from support.compare import as_list, assert_matches
 from trt_plugins import native, nn, ops
 from trt_plugins.onnx import graphs
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from support import cases
+from support.compare import as_list, assert_matches
 from torch.nn import functional
 
 from models import stock
-from support import cases
-from support.compare import as_list, assert_matches
 from trt_plugins import compat, ops
 
 

@@ -18,12 +18,16 @@ from trt_plugins.onnx import graphs
 from trt_plugins.runtime import comparison, profiles, runtimes, samples
 
 ROOT = Path(__file__).parents[1]
-needs_builder = pytest.mark.skipif(not importlib.util.find_spec("tensorrt"), reason="needs TensorRT's builder")
+needs_builder = pytest.mark.skipif(
+    not importlib.util.find_spec("tensorrt"), reason="needs TensorRT's builder"
+)
 
 
 @pytest.fixture(params=[10, 11])
 def lean(request):
-    for library in ROOT.glob(f"build/tensorrt-lean/*/tensorrt_lean_libs/libnvinfer_lean.so.{request.param}"):
+    for library in ROOT.glob(
+        f"build/tensorrt-lean/*/tensorrt_lean_libs/libnvinfer_lean.so.{request.param}"
+    ):
         return library
     pytest.skip(f"needs the lean runtime {request.param}, which `make test` installs")
 
@@ -31,15 +35,35 @@ def lean(request):
 @pytest.mark.parametrize("check", ["load_library", "shim", "reverse"])
 def test_in_lean_runtime(lean, check):
     path = os.pathsep.join(map(str, (lean.parents[1], ROOT, ROOT / "tests")))
-    done = subprocess.run([sys.executable, "-m", "support.in_lean_runtime", check], env={**os.environ, "PYTHONPATH": path}, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "support.in_lean_runtime", check],
+        env={**os.environ, "PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
     assert (done.returncode, done.stdout) == (0, "passed\n"), done.stderr
 
 
 def test_cpp_example_registers_through_the_cmake_package(lean, tmp_path, capsys):
     main(["path", "--cmake"])
-    subprocess.run(["cmake", "-S", ROOT / "examples/cpp", "-B", tmp_path, f"-Dtrt_plugins_DIR={capsys.readouterr().out.strip()}"], check=True)
+    subprocess.run(
+        [
+            "cmake",
+            "-S",
+            ROOT / "examples/cpp",
+            "-B",
+            tmp_path,
+            f"-Dtrt_plugins_DIR={capsys.readouterr().out.strip()}",
+        ],
+        check=True,
+    )
     subprocess.run(["cmake", "--build", tmp_path], check=True)
-    done = subprocess.run([tmp_path / "load_engine"], env={**os.environ, "LD_PRELOAD": str(lean)}, capture_output=True, text=True)
+    done = subprocess.run(
+        [tmp_path / "load_engine"],
+        env={**os.environ, "LD_PRELOAD": str(lean)},
+        capture_output=True,
+        text=True,
+    )
     assert (done.returncode, done.stdout) == (0, "Plugins registered.\n")
     if "TENSORRT_LIBRARY-NOTFOUND" in (tmp_path / "CMakeCache.txt").read_text():
         alone = subprocess.run([tmp_path / "load_engine"], capture_output=True, text=True)
@@ -47,24 +71,44 @@ def test_cpp_example_registers_through_the_cmake_package(lean, tmp_path, capsys)
 
 
 def test_library_exports_only_its_entry_points_and_links_no_host():
-    listed = subprocess.run(["nm", "-D", "--defined-only", native.library_path()], capture_output=True, text=True, check=True)
+    listed = subprocess.run(
+        ["nm", "-D", "--defined-only", native.library_path()],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     names = {line.split()[-1] for line in listed.stdout.splitlines()}
-    assert {name for name in names if not name.startswith("trt_plugins_")} == {"RegisterCustomOps", "getCreators", "setLoggerFinder"}
-    linked = subprocess.run(["ldd", native.library_path()], capture_output=True, text=True, check=True).stdout
-    assert not any(name in linked for name in ("libcud", "libnvinfer", "libonnxruntime", "libtorch"))
+    assert {name for name in names if not name.startswith("trt_plugins_")} == {
+        "RegisterCustomOps",
+        "getCreators",
+        "setLoggerFinder",
+    }
+    linked = subprocess.run(
+        ["ldd", native.library_path()], capture_output=True, text=True, check=True
+    ).stdout
+    assert not any(
+        name in linked for name in ("libcud", "libnvinfer", "libonnxruntime", "libtorch")
+    )
 
 
 @pytest.fixture
 def roi_file(tmp_path):
     node, feed = samples.sample("RoiMaxPool")
-    types = {"x0": native.TensorType("float32", (1, 4, 12, 16)), "boxes1": native.TensorType("float32", (None, 5))}
+    types = {
+        "x0": native.TensorType("float32", (1, 4, 12, 16)),
+        "boxes1": native.TensorType("float32", (None, 5)),
+    }
     onnx.save(graphs.single_node_model(node, types), tmp_path / "roi.onnx")
     return tmp_path / "roi.onnx", node, feed
 
 
 def test_shape_spellings():
     expected = {"image:0": (1, 3, 8, 8), "boxes": (4, 5)}
-    for words in (["'image:0':1x3x8x8,boxes:4x5"], ["image:0:[1,3,8,8]", "boxes:[4, 5]"], ["image:0:1x3x8x8", "boxes:4x5"]):
+    for words in (
+        ["'image:0':1x3x8x8,boxes:4x5"],
+        ["image:0:[1,3,8,8]", "boxes:[4, 5]"],
+        ["image:0:1x3x8x8", "boxes:4x5"],
+    ):
         assert profiles.parse_shapes(words) == expected
     for word in ("x", "x:", "x:1x", "x:[1,-2]", ""):
         with pytest.raises(PluginError, match="cannot read the shape"):
@@ -105,20 +149,40 @@ def test_engine_with_a_changing_box_count(roi_file):
     path, node, feed = roi_file
     engine_path, cache = path.with_suffix(".engine"), path.with_suffix(".cache")
     for _ in range(2):
-        trt_plugins.build_engine(path, engine_path, shapes={"boxes1": [(0, 5), (3, 5), (6, 5)]}, timing_cache=cache, progress=True)
+        trt_plugins.build_engine(
+            path,
+            engine_path,
+            shapes={"boxes1": [(0, 5), (3, 5), (6, 5)]},
+            timing_cache=cache,
+            progress=True,
+        )
     engine = trt_plugins.load_engine(engine_path)
     assert cache.exists()
     for count in (6, 1, 0):
         inputs = feed | {"boxes1": feed["boxes1"][:count]}
         expected = comparison.plain_results(node, inputs)["y"]
         np.testing.assert_array_equal(engine(inputs)["y"], expected)
-        np.testing.assert_array_equal(engine(**{name: torch.tensor(x).cuda() for name, x in inputs.items()})["y"].cpu(), expected)
+        np.testing.assert_array_equal(
+            engine(**{name: torch.tensor(x).cuda() for name, x in inputs.items()})["y"].cpu(),
+            expected,
+        )
 
 
 @needs_builder
 @pytest.mark.gpu
 def test_embedded_library_loads_without_ours(roi_file):
     path = roi_file[0]
-    assert main(["build", str(path), str(path.with_suffix(".engine")), "--shapes=boxes1:6x5", "--embed-library"]) == 0
+    assert (
+        main(
+            [
+                "build",
+                str(path),
+                str(path.with_suffix(".engine")),
+                "--shapes=boxes1:6x5",
+                "--embed-library",
+            ]
+        )
+        == 0
+    )
     script = "import sys; from polygraphy.backend.trt import engine_from_bytes as load; load(open(sys.argv[1], 'rb').read())"
     subprocess.run([sys.executable, "-c", script, path.with_suffix(".engine")], check=True)

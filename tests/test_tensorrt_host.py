@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import pytest
 import torch
-
 from support import cases, hosts, nodes, tensorrt_host
 from support.compare import assert_matches
 from support.tensorrt_host import CHAR, INT64, Context, HostError
+
 from trt_plugins import native
 from trt_plugins.onnx import graphs
 
@@ -33,22 +33,34 @@ def test_only_deployed_ops_have_creators():
 def test_life_cycle_over_a_range_of_shapes(name, device, dtype):
     for call in calls(name, dtype, device, 3):
         largest = nodes.grown(call, 3)
-        layer = tensorrt_host.Layer(tensorrt_host.creators(device)[call.op], call.attributes, call.types(), largest)
+        layer = tensorrt_host.Layer(
+            tensorrt_host.creators(device)[call.op], call.attributes, call.types(), largest
+        )
         identity = f"{native.DOMAIN} {call.op} {native.PLUGIN_VERSION}"
         assert layer.report.identity.decode() == f"{identity}, by {identity}"
         assert (layer.report.combinations, layer.report.tactics) == (3, 0)
         context = Context(layer.creator, layer.state)
         # The first call is not announced: the state alone must be enough for it.
-        assert_matches(hosts.enqueue(layer, context, call, announce=False), nodes.run_guarded(call), exact=True)
+        assert_matches(
+            hosts.enqueue(layer, context, call, announce=False), nodes.run_guarded(call), exact=True
+        )
         for types in (largest, nodes.grown(call, 1)):
             assert layer.outputs(types) == native.Node(call.op, call.attributes).infer(types)
-            inputs = [(4 * torch.rand(shape, device=device)).to(getattr(torch, kind)) for kind, shape in types]
+            inputs = [
+                (4 * torch.rand(shape, device=device)).to(getattr(torch, kind))
+                for kind, shape in types
+            ]
             other = nodes.NodeCall(call.op, call.attributes, inputs)
-            assert_matches(hosts.enqueue(layer, context, other), nodes.run_guarded(other), exact=True)
+            assert_matches(
+                hosts.enqueue(layer, context, other), nodes.run_guarded(other), exact=True
+            )
 
 
 def test_timing_cache_id_follows_the_attributes_alone():
-    first, second = (nodes.NodeCall("CornerPool", {"mode": "top"}, [torch.zeros(1, 2, size, 3)]) for size in (3, 4))
+    first, second = (
+        nodes.NodeCall("CornerPool", {"mode": "top"}, [torch.zeros(1, 2, size, 3)])
+        for size in (3, 4)
+    )
     other = nodes.NodeCall("CornerPool", {"mode": "left"}, first.inputs)
     ids = [hosts.build_layer(call).report.cache_id for call in (first, second, other)]
     assert ids[0] == ids[1] != ids[2]
@@ -60,7 +72,11 @@ def test_empty_tensors(name, host, device):
     (call,) = calls(name, device=device, count=1)
     ports = [native.op_table()[call.op].input(at).name for at in range(len(call.inputs))]
     kept = ("x",) if call.op == "RoiMaxPool" else ("weight", "bias")
-    empty = nodes.NodeCall(call.op, call.attributes, [x if port in kept else x[:0] for port, x in zip(ports, call.inputs, strict=True)])
+    empty = nodes.NodeCall(
+        call.op,
+        call.attributes,
+        [x if port in kept else x[:0] for port, x in zip(ports, call.inputs, strict=True)],
+    )
     run = hosts.opened(host, call)
     assert [y.shape for y in run(empty)] == [(0, *y.shape[1:]) for y in run(call)]
 
@@ -87,11 +103,19 @@ def test_cuda_graph_capture_and_replay(name, dtype):
     for call in calls(name, dtype, "cuda"):
         layer, graph = hosts.build_layer(call), torch.cuda.CUDAGraph()
         context, types = Context(layer.creator, layer.state), layer.outputs(call.types())
-        outputs = [torch.empty(shape, dtype=getattr(torch, kind), device="cuda") for kind, shape in types]
+        outputs = [
+            torch.empty(shape, dtype=getattr(torch, kind), device="cuda") for kind, shape in types
+        ]
         workspace = torch.empty(layer.report.workspace, dtype=torch.uint8, device="cuda")
         with torch.cuda.graph(graph):
             addresses = [x.data_ptr() for x in call.inputs + outputs]
-            context.enqueue(call.types(), types, addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
+            context.enqueue(
+                call.types(),
+                types,
+                addresses,
+                workspace.data_ptr(),
+                torch.cuda.current_stream().cuda_stream,
+            )
         for _ in range(2):
             call.inputs[0].normal_()
             graph.replay()
@@ -106,12 +130,20 @@ def test_damaged_state_is_refused(name, capfd):
     for at, (key, kind, data) in enumerate(layer.state):
         before, after = layer.state[:at], layer.state[at + 1 :]
         flipped = bytes([data[0] ^ 1]) + data[1:]
-        damaged += [before + after, [*before, (key, kind, flipped), *after], [*before, (key, kind, b""), *after]]
+        damaged += [
+            before + after,
+            [*before, (key, kind, flipped), *after],
+            [*before, (key, kind, b""), *after],
+        ]
     for state in damaged:
         with pytest.raises(HostError, match="createPlugin failed"):
             Context(layer.creator, state)
         assert f"[trt_plugins] {call.op}: " in capfd.readouterr().err
-    assert_matches(hosts.enqueue(layer, Context(layer.creator, layer.state[::-1]), call), nodes.run_guarded(call), exact=True)
+    assert_matches(
+        hosts.enqueue(layer, Context(layer.creator, layer.state[::-1]), call),
+        nodes.run_guarded(call),
+        exact=True,
+    )
 
 
 def test_state_from_a_later_version_says_so(capfd):
@@ -124,7 +156,10 @@ def test_state_from_a_later_version_says_so(capfd):
     fields = [("mode", CHAR, b"top\0"), ("plugin_version", CHAR, b"2\0")]
     checksum = sum(fnv(b"CornerPool" + name.encode() + data) for name, _, data in fields) % 2**64
     with pytest.raises(HostError):
-        Context(tensorrt_host.creators("cpu")["CornerPool"], [*fields, ("checksum", INT64, checksum.to_bytes(8, "little"))])
+        Context(
+            tensorrt_host.creators("cpu")["CornerPool"],
+            [*fields, ("checksum", INT64, checksum.to_bytes(8, "little"))],
+        )
     assert "plugin_version '2', but this library reads version 1" in capfd.readouterr().err
 
 
@@ -133,10 +168,15 @@ def test_version_1_files_and_states_still_give_the_same_results(op, device):
     """These fixtures stand for what users have stored. They are never written again."""
     model, stored = onnx.load(FIXTURES / f"{op}.onnx"), np.load(FIXTURES / f"{op}.npz")
     (node,) = model.graph.node
-    inputs, expected = ([torch.from_numpy(stored[name]) for name in names] for names in (node.input, node.output))
+    inputs, expected = (
+        [torch.from_numpy(stored[name]) for name in names] for names in (node.input, node.output)
+    )
     assert_matches(hosts.run_session(hosts.session(model, device), inputs), expected)
 
-    state = [(name, kind, bytes.fromhex(data)) for name, kind, data in json.loads((FIXTURES / f"{op}.state.json").read_text())]
+    state = [
+        (name, kind, bytes.fromhex(data))
+        for name, kind, data in json.loads((FIXTURES / f"{op}.state.json").read_text())
+    ]
     call = nodes.NodeCall(op, graphs.attributes_of(node), inputs).to(device)
     layer = hosts.build_layer(call)
     assert_matches(hosts.enqueue(layer, Context(layer.creator, state), call), expected)

@@ -184,7 +184,10 @@ class Node:
                     f"{self.op}: an input has rank {len(shape)}, expected at most {_MAX_RANK}"
                 )
         return (_Tensor * len(tensors))(
-            *(_Tensor(TYPE_CODES.get(dtype, 0), len(shape), tuple(shape)) for dtype, shape in tensors)
+            *(
+                _Tensor(TYPE_CODES.get(dtype, 0), len(shape), tuple(shape))
+                for dtype, shape in tensors
+            )
         )
 
     def infer(

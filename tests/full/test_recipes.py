@@ -5,11 +5,11 @@ import sys
 
 import pytest
 import torch
+from support import hosts, nodes
 from torch.utils import _pytree as pytree
 
 import trt_plugins
 from models import stock
-from support import hosts, nodes
 
 pytestmark = pytest.mark.full
 
@@ -19,9 +19,27 @@ RECIPES = {
     "carafe_mask": ("mmdet_carafe_mask", {}, (14, 14), (9, 17), {"Carafe": 1}),
     "cornernet": ("mmdet_cornernet", {}, (256, 384), (384, 256), {"CornerPool": 8}),
     "roi_extractor": ("mmdet_roi_extractor", {}, (160, 256), (336, 208), {"RoiMaxPool": 1}),
-    "torchvision_raft": ("torchvision_raft", {"updates": 3}, (136, 160), (168, 144), {"CorrLookup": 3}),
-    "ptlflow_pwcnet": ("ptlflow_models", {"variant": "pwcnet"}, (128, 192), None, {"Correlation": 5}),
-    "ptlflow_flownetc": ("ptlflow_models", {"variant": "flownetc"}, (128, 192), None, {"Correlation": 1}),
+    "torchvision_raft": (
+        "torchvision_raft",
+        {"updates": 3},
+        (136, 160),
+        (168, 144),
+        {"CorrLookup": 3},
+    ),
+    "ptlflow_pwcnet": (
+        "ptlflow_models",
+        {"variant": "pwcnet"},
+        (128, 192),
+        None,
+        {"Correlation": 5},
+    ),
+    "ptlflow_flownetc": (
+        "ptlflow_models",
+        {"variant": "flownetc"},
+        (128, 192),
+        None,
+        {"Correlation": 1},
+    ),
     "ptlflow_raft": ("ptlflow_models", {"variant": "raft"}, (128, 160), None, {"CorrLookup": 32}),
     "segnet": ("segnet", {}, (64, 96), (101, 75), {"PoolND": 5, "UnpoolND": 5}),
 }
@@ -63,7 +81,9 @@ def test_recipe(name, plain_extension, tmp_path):
         with torch.no_grad(), nodes.recording() as calls:
             expected = pytree.tree_leaves(recipe.model(*pytree.tree_map(torch.clone, inputs)))
         assert not calls
-        for actual, wanted in zip(hosts.run_session(session, pytree.tree_leaves(inputs)), expected, strict=True):
+        for actual, wanted in zip(
+            hosts.run_session(session, pytree.tree_leaves(inputs)), expected, strict=True
+        ):
             assert (actual - wanted).norm() <= 1e-3 * wanted.norm()
 
 

@@ -92,7 +92,10 @@ def correlation(draw):
         )
         if draw.random() < 0.25:
             # A group-wise stereo volume.
-            options |= {"dilation_patch": [stride, -stride], "first_shift": [0, stride * draw.randint(0, 2)]}
+            options |= {
+                "dilation_patch": [stride, -stride],
+                "first_shift": [0, stride * draw.randint(0, 2)],
+            }
             patch[0], shape = 1, (shape[0], groups * draw.size(8), *shape[2:])
     else:
         patch, shape = (

@@ -77,9 +77,9 @@ def node_model(call):
         : 1 + (call.attributes.get("with_indices") == 1)
     ]
     outputs = [helper.make_tensor_value_info(f"y{at}", code, None) for at, code in enumerate(codes)]
-    attributes = (
-        native.NODE_IDENTITY | {name: value for name, value in call.attributes.items() if value != ()}
-    )
+    attributes = native.NODE_IDENTITY | {
+        name: value for name, value in call.attributes.items() if value != ()
+    }
     node = helper.make_node(
         op.name,
         [x.name for x in inputs],

@@ -4,6 +4,7 @@ import ctypes
 import sys
 
 import numpy as np
+
 # The libraries first: the bindings link to them.
 import tensorrt_lean_libs  # isort: skip
 import tensorrt_lean_bindings as trt
@@ -23,7 +24,9 @@ def field(name, value):
     real = isinstance(value, float)
     data = np.array(value, np.float32 if real else np.int32).reshape(-1)
     KEPT.append(data)
-    return trt.PluginField(name, data, trt.PluginFieldType.FLOAT32 if real else trt.PluginFieldType.INT32)
+    return trt.PluginField(
+        name, data, trt.PluginFieldType.FLOAT32 if real else trt.PluginFieldType.INT32
+    )
 
 
 # Fields only point at their data.
@@ -34,18 +37,50 @@ def drive_every_plugin():
     """As far as the bindings reach into a C++ plugin."""
     deployed = [op for op in native.op_table().values() if op.deployed]
     registry = trt.get_plugin_registry()
-    assert sorted(creator.name for creator in registry.all_creators if creator.plugin_namespace == native.DOMAIN) == sorted(op.name for op in deployed)
+    assert sorted(
+        creator.name
+        for creator in registry.all_creators
+        if creator.plugin_namespace == native.DOMAIN
+    ) == sorted(op.name for op in deployed)
     for op in deployed:
-        creator, (node, _) = registry.get_creator(op.name, "1", native.DOMAIN), samples.sample(op.name)
-        assert [entry.name for entry in creator.field_names] == [spec.name for spec in op.attributes]
-        fields = [field(*entry) for entry in graphs.attributes_of(node).items() if entry[0] not in native.NODE_IDENTITY]
-        plugin = creator.create_plugin("layer", trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD)
-        core, build = plugin.get_capability_interface(CAPABILITY.CORE), plugin.get_capability_interface(CAPABILITY.BUILD)
-        assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == (op.name, "1", native.DOMAIN)
+        creator, (node, _) = (
+            registry.get_creator(op.name, "1", native.DOMAIN),
+            samples.sample(op.name),
+        )
+        assert [entry.name for entry in creator.field_names] == [
+            spec.name for spec in op.attributes
+        ]
+        fields = [
+            field(*entry)
+            for entry in graphs.attributes_of(node).items()
+            if entry[0] not in native.NODE_IDENTITY
+        ]
+        plugin = creator.create_plugin(
+            "layer", trt.PluginFieldCollection(fields), trt.TensorRTPhase.BUILD
+        )
+        core, build = (
+            plugin.get_capability_interface(CAPABILITY.CORE),
+            plugin.get_capability_interface(CAPABILITY.BUILD),
+        )
+        assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == (
+            op.name,
+            "1",
+            native.DOMAIN,
+        )
         assert (build.num_outputs, build.format_combination_limit) == (len(node.output), 100)
-        assert build.timing_cache_id.startswith(op.name) and build.metadata_string.startswith(op.name)
-        assert plugin.get_capability_interface(CAPABILITY.RUNTIME).interface_info.kind == "PLUGIN_V3ONE_RUNTIME"
-        assert creator.create_plugin("layer", trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME) is None
+        assert build.timing_cache_id.startswith(op.name) and build.metadata_string.startswith(
+            op.name
+        )
+        assert (
+            plugin.get_capability_interface(CAPABILITY.RUNTIME).interface_info.kind
+            == "PLUGIN_V3ONE_RUNTIME"
+        )
+        assert (
+            creator.create_plugin(
+                "layer", trt.PluginFieldCollection(fields), trt.TensorRTPhase.RUNTIME
+            )
+            is None
+        )
 
 
 def load_library():
@@ -67,7 +102,9 @@ def reverse():
     """A Python plugin, wrapped by NVIDIA's C++ classes, is called through our declarations."""
     seen = {}
 
-    class Plugin(trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime):
+    class Plugin(
+        trt.IPluginV3, trt.IPluginV3OneCore, trt.IPluginV3OneBuild, trt.IPluginV3OneRuntime
+    ):
         def __init__(self):
             for base in Plugin.__bases__:
                 base.__init__(self)
@@ -92,15 +129,26 @@ def reverse():
 
         def get_output_shapes(self, inputs, shape_inputs, builder):
             shape = trt.DimsExprs(2)
-            shape[0] = builder.operation(trt.DimensionOperation.SUB, inputs[0][0], builder.constant(1))
-            shape[1] = builder.operation(trt.DimensionOperation.FLOOR_DIV, inputs[0][1], builder.constant(inputs[0][2].get_constant_value()))
+            shape[0] = builder.operation(
+                trt.DimensionOperation.SUB, inputs[0][0], builder.constant(1)
+            )
+            shape[1] = builder.operation(
+                trt.DimensionOperation.FLOOR_DIV,
+                inputs[0][1],
+                builder.constant(inputs[0][2].get_constant_value()),
+            )
             return [shape]
 
         def supports_format_combination(self, position, tensors, inputs):
             return tensors[position].desc.type == (trt.bfloat16, trt.int64)[position]
 
         def configure_plugin(self, inputs, outputs):
-            seen["range"] = [tuple(inputs[0].desc.dims), tuple(inputs[0].min), tuple(inputs[0].max), tuple(outputs[0].max)]
+            seen["range"] = [
+                tuple(inputs[0].desc.dims),
+                tuple(inputs[0].min),
+                tuple(inputs[0].max),
+                tuple(outputs[0].max),
+            ]
 
         def get_valid_tactics(self):
             return [5, 6]
@@ -136,7 +184,9 @@ def reverse():
     lean = ctypes.CDLL(f"libnvinfer_lean.so.{MAJOR}")
     lean.getPluginRegistry.restype = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
     registry = lean.getPluginRegistry()
-    get_creator = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_char_p] * 3)(registry[0][{10: 14, 11: 10}[MAJOR]])
+    get_creator = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_char_p] * 3)(
+        registry[0][{10: 14, 11: 10}[MAJOR]]
+    )
     creator = ctypes.c_void_p(get_creator(registry, b"Probe", b"7", b"theirs"))
 
     least, most = ([("bfloat16", shape)] for shape in ((2, 6, 3), (9, 20, 3)))
@@ -144,8 +194,17 @@ def reverse():
     context = tensorrt_host.Context(creator, layer.state, tactic=6)
     context.enqueue(most, layer.outputs(most), [16, 32], 48, 64)
     report = layer.report
-    assert (report.identity, report.cache_id, report.metadata) == (b"theirs Probe 7, by theirs Probe 7", b"cache", b"metadata")
-    assert (report.workspace, report.tactics, report.first_tactic, report.combination_limit) == (2**33, 2, 5, 42)
+    assert (report.identity, report.cache_id, report.metadata) == (
+        b"theirs Probe 7, by theirs Probe 7",
+        b"cache",
+        b"metadata",
+    )
+    assert (report.workspace, report.tactics, report.first_tactic, report.combination_limit) == (
+        2**33,
+        2,
+        5,
+        42,
+    )
     assert seen == {
         "BUILD": [("size", [11])],
         "types": [trt.bfloat16],

@@ -140,7 +140,8 @@ class Layer:
         )
         arguments = descs(least), descs(most), len(least), store, ctypes.byref(self.report)
         fields = parser_fields(creator, attributes) if isinstance(attributes, dict) else attributes
-        with_fields(fields,
+        with_fields(
+            fields,
             lambda fields: host().host_build(creator, fields, *arguments),
         )
 

@@ -48,7 +48,9 @@ def _accepts(replacement: Callable[..., Any], original: Callable[..., Any]) -> b
 def _applies(rule: Rule, value: Any) -> bool:
     if rule.method is None:
         return not isinstance(value, type) and _accepts(rule.replacement, value)
-    methods: list[Any] = [getattr(value, name, None) for name in filter(None, (rule.setup, rule.method))]
+    methods: list[Any] = [
+        getattr(value, name, None) for name in filter(None, (rule.setup, rule.method))
+    ]
     return (
         isinstance(value, type)
         and all(map(inspect.isfunction, methods))

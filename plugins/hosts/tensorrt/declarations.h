@@ -145,12 +145,16 @@ class IErrorRecorder : public IVersionedInterface {
   virtual int32_t decRefCount() noexcept = 0;
 };
 
+}  // namespace v_1_0
+
 class IPluginResourceContext {
  public:
-  virtual IGpuAllocator* getGpuAllocator() const noexcept = 0;
-  virtual IErrorRecorder* getErrorRecorder() const noexcept = 0;
+  virtual v_1_0::IGpuAllocator* getGpuAllocator() const noexcept = 0;
+  virtual v_1_0::IErrorRecorder* getErrorRecorder() const noexcept = 0;
   virtual ~IPluginResourceContext() noexcept = default;
 };
+
+namespace v_1_0 {
 
 class IPluginCapability : public IVersionedInterface {};
 
@@ -220,7 +224,7 @@ class IPluginCreatorV3One : public IPluginCreatorInterface {
 }  // namespace v_1_0
 
 using v_1_0::IErrorRecorder, v_1_0::IGpuAllocator, v_1_0::IPluginCapability,
-    v_1_0::IPluginCreatorInterface, v_1_0::IPluginCreatorV3One, v_1_0::IPluginResourceContext,
-    v_1_0::IPluginV3, v_1_0::IPluginV3OneBuild, v_1_0::IPluginV3OneCore, v_1_0::IPluginV3OneRuntime;
+    v_1_0::IPluginCreatorInterface, v_1_0::IPluginCreatorV3One, v_1_0::IPluginV3,
+    v_1_0::IPluginV3OneBuild, v_1_0::IPluginV3OneCore, v_1_0::IPluginV3OneRuntime;
 
 }  // namespace nvinfer1

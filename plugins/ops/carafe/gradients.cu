@@ -72,7 +72,9 @@ struct OfMasks : Gradient<T> {
     // Taps outside the map read its edge, and are dropped below. The loads then need no branch.
     unsigned places[kTaps];
 #pragma unroll
-    for (int j = 0; j < kTaps; ++j) places[j] = clamp(row, 0, shape.height - 1) * shape.width + clamp(left + j, 0, shape.width - 1);
+    for (int j = 0; j < kTaps; ++j)
+      places[j] =
+          clamp(row, 0, shape.height - 1) * shape.width + clamp(left + j, 0, shape.width - 1);
 
     float sums[kTaps][kScale][kScale] = {};
     for (int channel = 0; channel < shape.channels; channel += kAhead) {
@@ -81,7 +83,8 @@ struct OfMasks : Gradient<T> {
       for (int c = 0; c < kAhead; ++c) {
         const unsigned taken = min(channel + c, shape.channels - 1);
 #pragma unroll
-        for (int a = 0; a < kScale; ++a) load_aligned<kScale>(incoming + (taken * step + a * pitch), values[c][a]);
+        for (int a = 0; a < kScale; ++a)
+          load_aligned<kScale>(incoming + (taken * step + a * pitch), values[c][a]);
 #pragma unroll
         for (int j = 0; j < kTaps; ++j) window[c][j] = float(features[taken * plane + places[j]]);
       }
@@ -91,11 +94,14 @@ struct OfMasks : Gradient<T> {
         for (int j = 0; j < kTaps; ++j)
 #pragma unroll
           for (int at = 0; at < kScale * kScale; ++at)
-            if (channel + c < shape.channels) sums[j][at / kScale][at % kScale] += window[c][j] * values[c][at / kScale][at % kScale];
+            if (channel + c < shape.channels)
+              sums[j][at / kScale][at % kScale] +=
+                  window[c][j] * values[c][at / kScale][at % kScale];
     }
 #pragma unroll
     for (int at = 0; at < kTaps * kScale * kScale; ++at)
-      if (const int j = at / (kScale * kScale); !within(row, shape.height) || !within(left + j, shape.width))
+      if (const int j = at / (kScale * kScale);
+          !within(row, shape.height) || !within(left + j, shape.width))
         sums[j][at / kScale % kScale][at % kScale] = 0;
     T* to = this->result + ((slab * shape.kernel + i) * shape.kernel + first) * step + pixel;
 #pragma unroll

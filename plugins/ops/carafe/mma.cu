@@ -1,6 +1,7 @@
 // Doubling in half precision, on tensor cores. Four feature pixels give 8 outputs per row, whose
 // windows span at most 8 columns. So 16 channels of them are a product of [channel, row x column]
-// features and a banded matrix of masks, which a warp keeps in registers while it walks the channels.
+// features and a banded matrix of masks, which a warp keeps in registers while it walks the
+// channels.
 #include "ops/carafe/carafe.h"
 #include "ops/carafe/exponential.cuh"
 #include "ops/common/matrix.cuh"
@@ -11,9 +12,12 @@ namespace {
 constexpr int kScale = 2, kQuad = 4, kChannels = 16;
 // A warp takes kQuads x kWarpRows of the block's tile.
 constexpr int kQuads = 4, kWarpRows = 2, kWarps = 4, kThreads = kWarps * kWarp;
-constexpr int kTileWidth = kQuads * kQuad, kTileRows = kWarps * kWarpRows, kOutputRows = kWarpRows * kScale;
-// In pairs of elements. Channels lie an odd multiple of 4 apart, so a fragment meets each bank once.
-constexpr int kRowPairs = kTileWidth / 2 + 2, kStagedPairs = 124, kResultPairs = kOutputRows * kTileWidth + 4;
+constexpr int kTileWidth = kQuads * kQuad, kTileRows = kWarps * kWarpRows,
+              kOutputRows = kWarpRows * kScale;
+// In pairs of elements. Channels lie an odd multiple of 4 apart, so a fragment meets each bank
+// once.
+constexpr int kRowPairs = kTileWidth / 2 + 2, kStagedPairs = 124,
+              kResultPairs = kOutputRows * kTileWidth + 4;
 constexpr int kBlocksPerMultiprocessor = 3, kSetupCost = 48;
 
 struct Tiling {
@@ -23,13 +27,15 @@ struct Tiling {
 // One tile of the band: lane l holds, for output l / 4, the columns 2 * (l % 4) and the next.
 // Cells off the band take the bits of `blank`.
 template <int kKernel>
-__device__ __forceinline__ void load_band(const unsigned short* first, int step, bool exists, unsigned blank, unsigned (&band)[kKernel]) {
+__device__ __forceinline__ void load_band(const unsigned short* first, int step, bool exists,
+                                          unsigned blank, unsigned (&band)[kKernel]) {
   const int lane = threadIdx.x % kWarp, j = lane % 4 * 2 - lane / 4 / kScale;
   const bool has_low = exists && within(j, kKernel), has_high = exists && within(j + 1, kKernel);
 #pragma unroll
   for (int i = 0; i < kKernel; ++i) {
     const unsigned short* low = first + (i * kKernel + j) * step;
-    band[i] = __byte_perm(has_low ? __ldg(low) : blank, has_high ? __ldg(low + step) : blank, 0x5410);
+    band[i] =
+        __byte_perm(has_low ? __ldg(low) : blank, has_high ? __ldg(low + step) : blank, 0x5410);
   }
 }
 
@@ -62,27 +68,33 @@ struct Corner {
 // The band's zeros turn an infinite or NaN feature into NaN in outputs that never read it.
 template <class T>
 __device__ __noinline__ void recompute(const Plain<T>& plain, Corner corner) {
-  const int x = corner.x + threadIdx.x % kWarp, end_y = min(corner.y + kOutputRows, plain.height * kScale);
+  const int x = corner.x + threadIdx.x % kWarp,
+            end_y = min(corner.y + kOutputRows, plain.height * kScale);
   for (int c = 0; x < plain.width * kScale && c < corner.channels; ++c)
-    for (int y = corner.y; y < end_y; ++y) plain.template compute<1>(corner.slab, corner.channel + c, y, x);
+    for (int y = corner.y; y < end_y; ++y)
+      plain.template compute<1>(corner.slab, corner.channel + c, y, x);
 }
 
 // Adjacent lanes write adjacent pieces of a row, so that each store fills whole sectors. Says
 // whether the lane wrote a NaN.
 template <int kPiece, class T>
-__device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corner, const unsigned (*results)[kResultPairs]) {
+__device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corner,
+                                      const unsigned (*results)[kResultPairs]) {
   constexpr int kPerRow = kTileWidth * kScale / kPiece, kPerChannel = kPerRow * kOutputRows;
   constexpr int kAdvance = ceil_div(kWarp, kPerChannel);
   const int width = plain.width * kScale, plane = width * plain.height * kScale;
   bool spoiled = false;
 #pragma unroll
   for (int piece = threadIdx.x % kWarp, end = piece + kPerChannel; piece < end; piece += kWarp) {
-    const int first = piece / kPerChannel, x = corner.x + piece % kPerRow * kPiece, y = corner.y + piece / kPerRow % kOutputRows;
+    const int first = piece / kPerChannel, x = corner.x + piece % kPerRow * kPiece,
+              y = corner.y + piece / kPerRow % kOutputRows;
     const int channels = x < width && y < plain.height * kScale ? corner.channels : 0;
-    T* to = plain.output + (corner.slab * plain.channels + corner.channel + first) * plane + y * width + x;
+    T* to = plain.output + (corner.slab * plain.channels + corner.channel + first) * plane +
+            y * width + x;
 #pragma unroll
     for (int c = 0; c < kChannels; c += kAdvance, to += kAdvance * plane) {
-      const auto packed = reinterpret_cast<const Word<kPiece * sizeof(T)>*>(results[first + c])[piece % kPerChannel];
+      const auto packed = reinterpret_cast<const Word<kPiece * sizeof(T)>*>(
+          results[first + c])[piece % kPerChannel];
       if (first + c >= channels) continue;
       spoiled |= has_nan<T>(packed);
       __stcs(reinterpret_cast<Word<kPiece * sizeof(T)>*>(to), packed);
@@ -101,28 +113,36 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   int block = blockIdx.x;
   const int first_channel = take(block, tiling.chunks) * tiling.channels;
-  const int left = take(block, tiling.across) * kTileWidth, top = take(block, tiling.down) * kTileRows;
+  const int left = take(block, tiling.across) * kTileWidth,
+            top = take(block, tiling.down) * kTileRows;
   const int64_t slab = block, first_plane = slab * shape.channels + first_channel;
   const int channels = min(tiling.channels, shape.channels - first_channel);
-  const int plane = shape.plane(), output_plane = plane * kScale * kScale, output_width = shape.width * kScale;
+  const int plane = shape.plane(), output_plane = plane * kScale * kScale,
+            output_width = shape.width * kScale;
 
   // Each thread fetches the same pair of pixels of every channel.
-  const int row = top + threadIdx.x / kRowPairs - kKernel / 2, column = left + threadIdx.x % kRowPairs * 2 - kKernel / 2;
-  const bool fetches = threadIdx.x < (kTileRows + kKernel - 1) * kRowPairs, has_row = fetches && within(row, shape.height);
-  const bool has_low = has_row && within(column, shape.width), has_high = has_row && within(column + 1, shape.width);
-  const auto* source = reinterpret_cast<const unsigned short*>(plain.features) + first_plane * plane + row * shape.width + column;
+  const int row = top + threadIdx.x / kRowPairs - kKernel / 2,
+            column = left + threadIdx.x % kRowPairs * 2 - kKernel / 2;
+  const bool fetches = threadIdx.x < (kTileRows + kKernel - 1) * kRowPairs,
+             has_row = fetches && within(row, shape.height);
+  const bool has_low = has_row && within(column, shape.width),
+             has_high = has_row && within(column + 1, shape.width);
+  const auto* source = reinterpret_cast<const unsigned short*>(plain.features) +
+                       first_plane * plane + row * shape.width + column;
   const bool paired = kKernel / 2 % 2 == 0 && shape.width % 2 == 0 && is_aligned<2>(plain.features);
   unsigned fetched[kChannels];
   const auto fetch = [&](int remaining) {
     if (paired) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c, source += plane)
-        fetched[c] = has_low && c < remaining ? __ldg(reinterpret_cast<const unsigned*>(source)) : 0;
+        fetched[c] =
+            has_low && c < remaining ? __ldg(reinterpret_cast<const unsigned*>(source)) : 0;
       return;
     }
 #pragma unroll
     for (int c = 0; c < kChannels; ++c, source += plane)
-      fetched[c] = (has_low && c < remaining ? __ldg(source) : 0u) | (has_high && c < remaining ? __ldg(source + 1) : 0u) << 16;
+      fetched[c] = (has_low && c < remaining ? __ldg(source) : 0u) |
+                   (has_high && c < remaining ? __ldg(source + 1) : 0u) << 16;
   };
   fetch(channels);
 
@@ -132,11 +152,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 #pragma unroll
   for (int y = 0; y < kOutputRows; ++y) {
     const int x = left * kScale + lane / 4;
-    const auto* first = reinterpret_cast<const unsigned short*>(plain.masks) + shape.mask_offset(slab, first_y + y, x);
+    const auto* first = reinterpret_cast<const unsigned short*>(plain.masks) +
+                        shape.mask_offset(slab, first_y + y, x);
 #pragma unroll
     for (int quad = 0; quad < kQuads; ++quad)
       load_band(first + quad * (shape.from_logits ? kQuad : kQuad * kScale), output_plane,
-                first_y + y < shape.height * kScale && x + quad * kQuad * kScale < output_width, blank, bands[y][quad]);
+                first_y + y < shape.height * kScale && x + quad * kQuad * kScale < output_width,
+                blank, bands[y][quad]);
   }
   if (shape.from_logits) {
 #pragma unroll
@@ -155,21 +177,27 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       unsigned rows[kWarpRows + kKernel - 1][2];
 #pragma unroll
       for (int at = 0; at < 2 * (kWarpRows + kKernel - 1); ++at)
-        rows[at / 2][at % 2] = staged[buffer][lane / 4 + at % 2 * 8][(warp * kWarpRows + at / 2) * kRowPairs + quad * 2 + lane % 4];
+        rows[at / 2][at % 2] =
+            staged[buffer][lane / 4 + at % 2 * 8]
+                  [(warp * kWarpRows + at / 2) * kRowPairs + quad * 2 + lane % 4];
 #pragma unroll
       for (int y = 0; y < kOutputRows; ++y) {
         float sums[4] = {};
 #pragma unroll
-        for (int i = 0; i + 1 < kKernel; i += 2) multiply_add<T>(sums, rows[y / kScale + i], &bands[y][quad][i]);
-        multiply_add_half_depth<T>(sums, rows[y / kScale + kKernel - 1], bands[y][quad][kKernel - 1]);
+        for (int i = 0; i + 1 < kKernel; i += 2)
+          multiply_add<T>(sums, rows[y / kScale + i], &bands[y][quad][i]);
+        multiply_add_half_depth<T>(sums, rows[y / kScale + kKernel - 1],
+                                   bands[y][quad][kKernel - 1]);
 #pragma unroll
         for (int half = 0; half < 2; ++half)
-          results[warp][lane / 4 + half * 8][y * kTileWidth + quad * kQuad + lane % 4] = pack<2, T>(sums + 2 * half);
+          results[warp][lane / 4 + half * 8][y * kTileWidth + quad * kQuad + lane % 4] =
+              pack<2, T>(sums + 2 * half);
       }
     }
     __syncwarp();
 
-    const Corner corner{slab, first_channel + channel, min(kChannels, channels - channel), first_y, left * kScale};
+    const Corner corner{slab, first_channel + channel, min(kChannels, channels - channel), first_y,
+                        left * kScale};
     const bool spoiled = output_width % 8 == 0   ? write<8>(plain, corner, results[warp])
                          : output_width % 4 == 0 ? write<4>(plain, corner, results[warp])
                                                  : write<2>(plain, corner, results[warp]);
@@ -182,8 +210,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
 bool applies(const Call& call) {
   const Geometry shape(call);
-  return is_half(call.type()) && device_limits().architecture >= 80 && shape.scale == kScale && call.outputs[0].aligned(16) &&
-         (shape.kernel == 3 || shape.kernel == 5) && within(shape.channels - kChannels / 2, kMaxTunedOffset) &&
+  return is_half(call.type()) && device_limits().architecture >= 80 && shape.scale == kScale &&
+         call.outputs[0].aligned(16) && (shape.kernel == 3 || shape.kernel == 5) &&
+         within(shape.channels - kChannels / 2, kMaxTunedOffset) &&
          shape.output_plane() * shape.kernel * shape.kernel < kMaxTunedOffset;
 }
 
@@ -191,11 +220,13 @@ void run(const Call& call) {
   const Geometry shape(call);
   Tiling tiling{ceil_div(shape.width, kTileWidth), ceil_div(shape.height, kTileRows)};
   const int64_t tiles = int64_t{tiling.across} * tiling.down * shape.batch * shape.groups;
-  tiling.channels = items_per_block(shape.channels, kChannels, tiles, kBlocksPerMultiprocessor, kSetupCost);
+  tiling.channels =
+      items_per_block(shape.channels, kChannels, tiles, kBlocksPerMultiprocessor, kSetupCost);
   tiling.chunks = ceil_div(shape.channels, tiling.channels);
   with_feature_type(call, [&]<class T>(T) {
     if constexpr (sizeof(T) == 2)
-      launch(shape.kernel == 3 ? reassemble<T, 3> : reassemble<T, 5>, call, {tiles * tiling.chunks, kThreads}, Plain<T>(call), tiling);
+      launch(shape.kernel == 3 ? reassemble<T, 3> : reassemble<T, 5>, call,
+             {tiles * tiling.chunks, kThreads}, Plain<T>(call), tiling);
   });
 }
 

@@ -74,10 +74,11 @@ constexpr bool kHasTensorCores = kHasAmpere || std::is_same_v<T, __half>;
 
 // As multiply_add below, over 8 half-precision elements.
 template <class T>
-__device__ __forceinline__ void multiply_add_half_depth(float* sums, const unsigned* a, unsigned b) {
-#define MMA(types) \
+__device__ __forceinline__ void multiply_add_half_depth(float* sums, const unsigned* a,
+                                                        unsigned b) {
+#define MMA(types)                                                                              \
   asm("mma.sync.aligned.m16n8k8.row.col." types " {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                              \
       : "r"(a[0]), "r"(a[1]), "r"(b))
   if constexpr (!kHasTensorCores<T>)
     __trap();

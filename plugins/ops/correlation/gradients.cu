@@ -9,9 +9,29 @@ namespace {
 
 constexpr int kThreads = 128, kChannels = 8, kShifts = 9, kAdvance = kShifts - 1;
 
+// A map too small to fill the GPU shares its vertical shifts among this many threads at most.
+constexpr int kMostSplits = 9;
+
+// Leaves the total of the block's rows of threads in the first.
+__device__ __forceinline__ void add_rows(float (&sums)[kChannels][kQuad]) {
+  uint4* parts = dynamic_shared<uint4>();
+#pragma unroll
+  for (int c = 0; c < kChannels; ++c)
+    parts[(threadIdx.y * kChannels + c) * blockDim.x + threadIdx.x] = pack<kQuad, float>(sums[c]);
+  __syncthreads();
+  for (int row = 1; threadIdx.y == 0 && row < blockDim.y; ++row)
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      float part[kQuad];
+      unpack<kQuad, float>(parts[(row * kChannels + c) * blockDim.x + threadIdx.x], part);
+#pragma unroll
+      for (int i = 0; i < kQuad; ++i) sums[c][i] += part[i];
+    }
+}
+
 // kStep is the step from a pixel to those of the other map that it met.
 template <class T, int kStep>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, 3)
     gather_quads(const __grid_constant__ QuadMaps maps, const T* __restrict__ grad, bool of_b) {
   using Quad = Word<kQuad * sizeof(T)>;
   constexpr int kReach = kAdvance * (kStep < 0 ? -kStep : kStep);
@@ -19,14 +39,14 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int x = take(slab, maps.pitch / kQuad) * kQuad, y = take(slab, maps.y.input);
   const int first = take(slab, ceil_div(maps.channels, kChannels)) * kChannels,
             channels = maps.channels - first;
-  if (slab >= maps.slabs) return;
+  const bool exists = slab < maps.slabs;
   const int sign = of_b ? -1 : 1, width = maps.x.input, plane = maps.plane(),
             quads = maps.pitched_plane() / kQuad;
   const Quad* other =
       static_cast<const Quad*>(of_b ? maps.a : maps.b) + (slab * maps.channels + first) * quads;
 
   float sums[kChannels][kQuad] = {};
-  for (int u = 0; u < maps.y.shifts; ++u) {
+  for (int u = threadIdx.y; exists && u < maps.y.shifts; u += blockDim.y) {
     const int row = y + sign * (maps.y.first + u * maps.y.step);
     if (!within(row, maps.y.input)) continue;
     for (int first_v = -maps.lead, end_v = 0; end_v < maps.x.shifts; first_v = end_v) {
@@ -62,6 +82,8 @@ __global__ void __launch_bounds__(kThreads, 4)
       }
     }
   }
+  if (blockDim.y > 1) add_rows(sums);
+  if (!exists || threadIdx.y > 0) return;
   T* to = static_cast<T*>(maps.output) + (slab * maps.channels + first) * plane + y * width + x;
 #pragma unroll
   for (int c = 0; c < kChannels; ++c, to += plane) {
@@ -81,10 +103,15 @@ void run(const Call& call) {
   const QuadMaps maps = prepare_quads(call);
   const int64_t items =
       maps.slabs * ceil_div(maps.channels, kChannels) * maps.y.input * (maps.pitch / kQuad);
+  const bool small = items < kThreads * device_limits().multiprocessors;
+  const unsigned splits = small ? std::min(maps.y.shifts, kMostSplits) : 1,
+                 lanes = kThreads / splits;
+  const Grid grid{ceil_div(items, lanes),
+                  {lanes, splits},
+                  splits > 1 ? kThreads * kChannels * sizeof(uint4) : 0};
   with_feature_type(call, [&]<class T>(T) {
     with_constant<-2, -1, 1, 2>(kOfB ? -maps.x.step : maps.x.step, [&]<int kStep>(Constant<kStep>) {
-      launch(gather_quads<T, kStep>, call, {ceil_div(items, kThreads), kThreads}, maps,
-             call.inputs[2].as<T>(), kOfB);
+      launch(gather_quads<T, kStep>, call, grid, maps, call.inputs[2].as<T>(), kOfB);
     });
   });
 }

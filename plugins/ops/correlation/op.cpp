@@ -76,8 +76,8 @@ std::vector<Op> describe() {
                    .outputs = {{"y"}},
                    .shape_rule = shape_rule,
                    .cpu = {&kCpuRows, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaSliding, &kCudaSplitChannels, &kCudaBandMma, &kCudaBandFma,
-                                        &kCudaScanline, &kCudaPlain)};
+                   .cuda = CUDA_KERNELS(&kCudaSliding, &kCudaSplitChannels, &kCudaBandMma,
+                                        &kCudaBandFma, &kCudaScanline, &kCudaPlain)};
   return {forward,
           gradient_of(forward, "CorrelationAGradient", gradient_rule<shape_rule, 0>, Role::Features,
                       {&kPlainCpu<GradientOfA>}, CUDA_KERNELS(&kCudaQuadsOfA, &kCudaGradientOfA)),

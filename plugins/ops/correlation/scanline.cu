@@ -74,7 +74,7 @@ struct Item {
   }
 
   __device__ void store(T* first, int v, float (&sums)[kQuad]) const {
-    #pragma unroll
+#pragma unroll
     for (float& sum : sums) sum *= maps.float_scale;
     if (within(first_v + v, end_v))
       store_run<kQuad>(first + v * maps.output_plane(), maps.x.input - x, sums);

@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(kThreads, 4) slide_left(const __grid_constant_
     const Quad* from = static_cast<const Quad*>(map) + row + column / kQuad;
     const int channels = within(column, maps.pitch) ? maps.channels : 0;
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c) unpack<kQuad, T>(c < channels ? __ldg(from + c * quads) : Quad{}, values[c]);
+    for (int c = 0; c < kChannels; ++c)
+      unpack<kQuad, T>(c < channels ? __ldg(from + c * quads) : Quad{}, values[c]);
   };
 
   Quads a, even, odd;
@@ -37,12 +38,15 @@ __global__ void __launch_bounds__(kThreads, 4) slide_left(const __grid_constant_
 #pragma unroll
       for (int i = 0; i < kQuad; ++i) {
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) sums[i] += a[c][i] * (i < shift ? left : right)[c][(i - shift + kQuad) % kQuad];
+        for (int c = 0; c < kChannels; ++c)
+          sums[i] += a[c][i] * (i < shift ? left : right)[c][(i - shift + kQuad) % kQuad];
         sums[i] *= maps.float_scale;
       }
       if (!within(v, maps.x.shifts)) continue;
-      if (whole) store_aligned<kQuad>(output, sums);
-      else store_run<kQuad>(output, valid, sums);
+      if (whole)
+        store_aligned<kQuad>(output, sums);
+      else
+        store_run<kQuad>(output, valid, sums);
     }
   };
   while (v < maps.x.shifts) {
@@ -53,13 +57,16 @@ __global__ void __launch_bounds__(kThreads, 4) slide_left(const __grid_constant_
 
 bool applies(const Call& call) {
   const auto shape = quad_shape(call);
-  return shape && shape->x.step == -1 && shape->y.shifts == 1 && shape->y.first == 0 && shape->channels <= kChannels;
+  return shape && shape->x.step == -1 && shape->y.shifts == 1 && shape->y.first == 0 &&
+         shape->channels <= kChannels;
 }
 
 void run(const Call& call) {
   const QuadMaps maps = prepare_quads(call);
   const int64_t items = maps.slabs * maps.y.input * (maps.pitch / kQuad);
-  with_feature_type(call, [&]<class T>(T) { launch(slide_left<T>, call, {ceil_div(items, kThreads), kThreads}, maps); });
+  with_feature_type(call, [&]<class T>(T) {
+    launch(slide_left<T>, call, {ceil_div(items, kThreads), kThreads}, maps);
+  });
 }
 
 }  // namespace
