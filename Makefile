@@ -47,12 +47,12 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
-	.venv/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	@.venv/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 format: .venv/installed
 	.venv/bin/ruff check --fix-only --quiet .
 	.venv/bin/ruff format --quiet .
-	.venv/bin/clang-format -i $(NATIVE_SOURCES)
+	@.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
 benchmarks: library
 	.venv/bin/python -m benchmarks cpu $(if $(GPU),gpu neighbours training overhead onnxruntime models) --json benchmarks/results.json

@@ -75,7 +75,7 @@ def correlation(
     metric: str,
     reduction: str,
 ) -> Value:
-    """One slice of b, one product and one mean per shift; then one convolution for the window."""
+    """One slice of b, one product and one sum per shift; then one convolution for the window."""
     steps, kernel, strides, pads = (
         shift_step or [1, 1],
         kernel_shape or [1, 1],
@@ -92,6 +92,10 @@ def correlation(
         [pads[2 + axis] + high[axis] for axis in (0, 1)],
     )
     a = a.pad(pads[:2], pads[2:])
+    if reduction == "mean":
+        # ReduceSum is faster than ReduceMean, and scaling first keeps float16 sums in range.
+        share = 1 / g.op("Cast", [channels // group], to=a.type)
+        a, b = a * share, b if metric == "product" else b * share
 
     planes = []
     for shift in itertools.product(*offsets):
@@ -99,7 +103,7 @@ def correlation(
         shifted = b.slice([2, 3], [shift[axis] - low[axis] for axis in (0, 1)], ends)
         terms = a * shifted if metric == "product" else (a - shifted).apply("Abs")
         grouped = terms.reshape(batch * group, channels // group, *sizes) if group > 1 else terms
-        planes.append(grouped.apply("ReduceMean" if reduction == "mean" else "ReduceSum", [1]))
+        planes.append(grouped.apply("ReduceSum", [1]))
     count = group * len(planes)
     volume = g.op("Concat", *planes, axis=1).reshape(batch, count, *sizes)
     if math.prod(kernel) * math.prod(strides) == 1:
