@@ -52,7 +52,7 @@ def measure(name: str, folder: Path) -> str:
     else:
         trt_plugins.convert(ours, other, portable=True)
     counts = ", ".join(f"{count} `{op}`" for op, count in report.plugin_nodes.items())
-    without = ("" if exports_alone else "does not export; portable: ") + describe(other, inputs)
+    without = ("" if exports_alone else "portable: ") + describe(other, inputs)
     return f"| `{name}` | {size[0]}x{size[1]} | {counts} | {describe(ours, inputs)} | {without} |"
 
 

@@ -153,7 +153,8 @@ def main() -> int:
             else f"{bad_share(disparity[0, 0, :height, :width], truth):.1%} off by more than {BAD_PIXELS}"
         )
         print(
-            f"{name:22}{milliseconds:8.1f} ms   {(disparity != expected).mean():.3%} of pixels differ from PyTorch   {error}"
+            f"{name:22}{milliseconds:8.1f} ms   "
+            f"{(disparity != expected).mean():.3%} of pixels differ from PyTorch   {error}"
         )
 
     report("PyTorch CPU", 1000 * (time.perf_counter() - start), expected)

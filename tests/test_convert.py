@@ -125,7 +125,8 @@ def test_automatic_padding_and_given_output_shapes(padding, tmp_path):
             size = Shape(x)
             y = MaxUnpool<kernel_shape = [1, 2], strides = [2, 2]>(values, indices, size)
             z = ConvTranspose<group = 3, strides = [3, 2], auto_pad = "{padding}">(x, depthwise)
-            w = ConvTranspose<group = 3, strides = [2, 2], output_shape = [17, 19], auto_pad = "{padding}">(x, depthwise)
+            w = ConvTranspose<group = 3, strides = [2, 2], output_shape = [17, 19],
+                              auto_pad = "{padding}">(x, depthwise)
         }}""",
     )
     target, report = converted(source)

@@ -5,7 +5,6 @@ import collections
 import numpy as np
 import onnx
 import onnxruntime
-import onnxslim
 import pytest
 import torch
 from support import blocks, hosts
@@ -90,7 +89,7 @@ def test_file_is_right_at_other_sizes(bare_export, form, device, tmp_path):
         assert trt_plugins.convert(path, changed, portable=True).plugin_nodes == {}
         onnx.checker.check_model(changed, full_check=True)
     elif form == "slimmed":
-        onnxslim.slim(str(path), str(changed))
+        pytest.importorskip("onnxslim").slim(str(path), str(changed))
     elif form == "optimised":
         options = onnxruntime.SessionOptions()
         options.optimized_model_filepath = str(changed)

@@ -1,9 +1,11 @@
 """Sizes past 32 bits and past CUDA's grid limits, sums that overflow float16, and long runs."""
 
+import ctypes
 import functools
 import gc
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 from support import cases, hosts, nodes
@@ -95,12 +97,31 @@ def test_identical_bits_over_100_runs():
             assert all(map(torch.equal, run(call), first)), str(call)
 
 
+class HeapInfo(ctypes.Structure):
+    _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+
 def memory_in_use():
-    """This process's resident memory, and the GPU's, in MB."""
+    """MB allocated on the host's heap, and on the GPU. The resident size would count freed memory."""
     gc.collect()
     torch.cuda.synchronize()
-    free, total = torch.cuda.mem_get_info()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6, (total - free) / 1e6
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = HeapInfo
+    counts, (free, total) = mallinfo().counts, torch.cuda.mem_get_info()
+    mapped, allocated = counts[4], counts[7]
+    return torch.tensor([mapped + allocated, total - free], dtype=torch.float64) / 1e6
+
+
+def growth(open_session, runs):
+    """Over 100 sessions, after others that warm the caches."""
+    for count in (30, 100):
+        before = memory_in_use()
+        for at in range(count):
+            run = open_session(at)
+            for _ in range(runs):
+                run()
+            del run
+    return memory_in_use() - before
 
 
 @pytest.mark.gpu
@@ -108,21 +129,22 @@ def memory_in_use():
 def test_no_growth_over_10000_runs_and_100_sessions(host, worker_id):
     if worker_id != "master":
         pytest.skip("other processes move the GPU's memory; run it without -n")
-    calls = list(
-        {call.op: call for call in gpu_calls() if native.op_table()[call.op].deployed}.values()
-    )
+    calls = list({call.op: call for call in gpu_calls()}.values())
 
-    def sessions(count, runs):
-        for at in range(count):
-            call = calls[at % len(calls)]
-            run = hosts.opened(host, call)
-            for _ in range(runs):
-                run(call)
+    def ours(at):
+        return functools.partial(hosts.opened(host, calls[at % len(calls)]), calls[at % len(calls)])
 
-    sessions(3 * len(calls), 10)
-    before = memory_in_use()
-    sessions(100, 100)
-    host_growth, gpu_growth = (
-        now - then for now, then in zip(memory_in_use(), before, strict=True)
-    )
-    assert host_growth < 8 and gpu_growth <= 0
+    grown = growth(ours, 100)
+    if host == "onnxruntime":
+        # What ONNX Runtime keeps of a session by itself, with none of our code loaded into it.
+        x = [torch.ones(4)]
+        model = hosts.legacy_export(torch.relu, x).SerializeToString()
+
+        def plain(_):
+            session = onnxruntime.InferenceSession(model, providers=hosts.providers("cuda"))
+            return functools.partial(hosts.run_session, session, x)
+
+        own = growth(plain, 100)
+        print(f"growth in MB: {grown.tolist()}, without us {own.tolist()}")
+        grown -= own
+    assert grown[0] < 1 and grown[1] <= 0

@@ -184,5 +184,5 @@ def test_embedded_library_loads_without_ours(roi_file):
         )
         == 0
     )
-    script = "import sys; from polygraphy.backend.trt import engine_from_bytes as load; load(open(sys.argv[1], 'rb').read())"
+    script = "import sys, polygraphy.backend.trt as trt; trt.engine_from_bytes(open(sys.argv[1], 'rb').read())"
     subprocess.run([sys.executable, "-c", script, path.with_suffix(".engine")], check=True)

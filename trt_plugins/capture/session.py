@@ -251,7 +251,8 @@ class Capture:
                 self._replaced_calls[site] < count or not self._ops[site] <= op_types
             ):
                 raise PluginError(
-                    f"{site[0]} was captured as {', '.join(sorted(self._ops[site]))}, but is missing from the exported graph. "
+                    f"{site[0]} was captured as {', '.join(sorted(self._ops[site]))}, "
+                    "but is missing from the exported graph. "
                     "The model takes another path while it is exported, or no output depends on that call."
                 )
 

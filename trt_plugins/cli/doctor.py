@@ -22,7 +22,8 @@ _PACKAGES = (
 )
 # From a piece of an error message to its cause and cure. The first match wins.
 CURES = {
-    "InsufficientDriver|driver version is insufficient": "the driver is older than the CUDA that this library was built with. "
+    "InsufficientDriver|driver version is insufficient": "the driver is older than "
+    "the CUDA that this library was built with. "
     "Upgrade the driver, or build with an older toolkit.",
     "NoKernelImage|UnsupportedPtx|InvalidDeviceFunction": "the library has no code for this GPU's architecture. "
     "Reinstall with CUDAARCHS=native.",
@@ -30,7 +31,8 @@ CURES = {
     "1\\.18 or newer": "this ONNX Runtime is too old. Upgrade it.",
     "10\\.1 or newer": "this TensorRT is too old, or cannot read the library's file. Upgrade it.",
     "plugin_version": "the file or engine comes from a newer trt_plugins. Upgrade this one.",
-    "(?i:plugin not found|find plugin|not a registered function)": "the runtime does not know the plugin's name. Load the library first; "
+    "(?i:plugin not found|find plugin|not a registered function)": "the runtime does not know "
+    "the plugin's name. Load the library first; "
     "the name needs version 1 and the namespace trt_plugins.",
     "is missing|cannot open shared object|No such file": "a file is missing. Reinstall the package that it belongs to.",
     "MISMATCH": "the kernel gives wrong numbers on this machine. Please report this output.",
@@ -70,7 +72,8 @@ def _list_installed() -> int:
         print(f"GPU: none, {gpu}")
     else:
         print(
-            f"GPU: {gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
+            f"GPU: {gpu.name}, sm_{gpu.capability[0]}{gpu.capability[1]}, "
+            f"driver for CUDA {gpu.driver // 1000}.{gpu.driver % 1000 // 10}"
         )
     try:
         print(
@@ -109,7 +112,8 @@ def run(parsed: argparse.Namespace) -> int:
                 _check(runtime, op, dtype) for op in ops for dtype in ("float32", "float16")
             )
             print(
-                f"  {2 * len(ops) - failed} of {2 * len(ops)} checks match the plain CPU kernels ({len(ops)} ops, float32 and float16)"
+                f"  {2 * len(ops) - failed} of {2 * len(ops)} checks match the plain CPU kernels "
+                f"({len(ops)} ops, float32 and float16)"
             )
             failures += failed
     if all(survey.values()):

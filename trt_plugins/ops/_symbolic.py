@@ -1,6 +1,7 @@
 """Teaches both of PyTorch's ONNX exporters to write an op as one node."""
 
 import importlib.util
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,8 +43,12 @@ def register(name: str, op: native.Op, split: Split, standard_node: StandardNode
     torch.onnx.register_custom_op_symbolic(f"{native.DOMAIN}::{name}", legacy, _OLDEST_OPSET)
     if not importlib.util.find_spec("onnxscript"):
         return
-    from onnxscript import evaluator, ir
-    from onnxscript.function_libs.torch_lib.registration import torch_op
+    from onnxscript import evaluator, ir, values
+    from onnxscript.function_libs.torch_lib.registration import default_registry
+
+    class Lowering(values.TracedOnnxFunction):
+        # The base class would parse the function's source for these, and warn of its *arguments.
+        function_ir: Any = types.SimpleNamespace(domain=native.DOMAIN, name=name)
 
     # onnxscript reads annotations as ONNX types.
     def lower(*arguments):  # type: ignore[no-untyped-def]
@@ -62,7 +67,10 @@ def register(name: str, op: native.Op, split: Split, standard_node: StandardNode
         recorder.nodes.append(node)
         return node.outputs[0] if outputs == 1 else tuple(node.outputs)
 
-    torch_op(f"{native.DOMAIN}::{name}", trace_only=True)(lower)
+    # No public registry reaches a bare torch.onnx.export, so this is the one that `torch_op` fills.
+    default_registry.register(
+        Lowering(values.Opset(native.DOMAIN, 1), lower), f"{native.DOMAIN}::{name}"
+    )
 
 
 def _legacy_arguments(op: native.Op, arguments: Sequence[Any], split: Split) -> list[Any]:
@@ -93,13 +101,13 @@ def _set_types(
         for x in inputs
     ):
         op = native.op_table()[node.op]
-        types = [
+        described = [
             native.TensorType(
                 "int64" if op.input(at).role == "indices" else "float32",
                 tuple(x.type().varyingSizes()),
             )
             for at, x in enumerate(inputs)
         ]
-        shapes = [list(shape) for _, shape in node.infer(types)]
+        shapes = [list(shape) for _, shape in node.infer(described)]
     for output, value, shape in zip(outputs, traced, shapes, strict=True):
         output.setType(value.type().with_sizes(shape))

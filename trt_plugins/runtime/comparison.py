@@ -31,7 +31,8 @@ class Difference:
         return self.error <= self.tolerance * self.largest
 
     def __str__(self) -> str:
-        return f"{self.name}: error {self.error:.3g} on values up to {self.largest:.3g}{'' if self.passed else '  MISMATCH'}"
+        verdict = "" if self.passed else "  MISMATCH"
+        return f"{self.name}: error {self.error:.3g} on values up to {self.largest:.3g}{verdict}"
 
 
 def difference(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Difference:

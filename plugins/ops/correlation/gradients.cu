@@ -31,7 +31,7 @@ __device__ __forceinline__ void add_rows(float (&sums)[kChannels][kQuad]) {
 
 // kStep is the step from a pixel to those of the other map that it met.
 template <class T, int kStep>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 4)
     gather_quads(const __grid_constant__ QuadMaps maps, const T* __restrict__ grad, bool of_b) {
   using Quad = Word<kQuad * sizeof(T)>;
   constexpr int kReach = kAdvance * (kStep < 0 ? -kStep : kStep);

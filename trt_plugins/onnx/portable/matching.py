@@ -94,7 +94,9 @@ def correlation(
     a = a.pad(pads[:2], pads[2:])
     if reduction == "mean":
         # ReduceSum is faster than ReduceMean, and scaling first keeps float16 sums in range.
-        share = 1 / g.op("Cast", [channels // group], to=a.type)
+        share = (
+            g.op("Cast", [channels // group], to=TensorProto.FLOAT).apply("Reciprocal").cast(a.type)
+        )
         a, b = a * share, b if metric == "product" else b * share
 
     planes = []
