@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import gpu, overhead, training, workloads
+from benchmarks import gpu, overhead, scaling, training, workloads
 
-TABLES = ("gpu", "neighbours", "training", "overhead", "onnxruntime", "models", "cpu")
+TABLES = ("gpu", "neighbours", "training", "scaling", "overhead", "onnxruntime", "models", "cpu")
 
 
 def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[str, Any]]:
@@ -18,6 +18,8 @@ def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[st
         return gpu.measure(workloads.rows(table, only), peers and table == "gpu")
     if table == "training":
         return training.measure(workloads.rows("gpu", only), peers)
+    if table == "scaling":
+        return scaling.measure(workloads.rows("gpu", only))
     if table == "overhead":
         return overhead.measure()
     from benchmarks import sessions

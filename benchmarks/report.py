@@ -51,6 +51,8 @@ COLUMNS: dict[str, Callable[[Result], str]] = {
     "Speed-up": speedup,
     "Target speed-up": lambda result: f"{result['speedup_target']:.2g}",
     "× peer": lambda result: f"{result['us'] / best_peer(result)[1]:.1f}",
+    "× time": lambda result: f"{result['time_ratio']:.1f}",
+    "× memory": lambda result: f"{result['memory_ratio']:.1f}",
     "Peak MB": lambda result: f"{result['peak_bytes'] / 1e6:.0f}",
     "Peer's MB": lambda result: f"{result['peer_peak_bytes'][best_peer(result)[0]] / 1e6:.0f}",
 }
@@ -61,6 +63,7 @@ TABLES = {
     "onnxruntime": ("µs", "Peer, µs", "Speed-up"),
     "models": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
     "cpu": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
+    "scaling": ("× time", "× memory"),
     "overhead": ("µs", "Peer, µs", "× peer"),
 }
 

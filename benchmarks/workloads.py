@@ -111,7 +111,8 @@ def roi_pool(random: Random, shape: list[int], boxes: int, bins: int) -> Workloa
     extents = (0.05 + 0.45 * torch.rand(boxes, 2)) * image
     corners = torch.rand(boxes, 2) * (image - extents)
     # Even numbers, which torchvision's half-precision boxes hold exactly.
-    rois = (torch.cat([torch.zeros(boxes, 1), corners, corners + extents], 1) / 2).round() * 2
+    rois = (torch.cat([corners, corners + extents], 1) / 2).round() * 2
+    rois = torch.cat([torch.arange(boxes)[:, None] * shape[0] // boxes, rois], 1)
     return Workload(
         [x, rois.to(x.device)],
         lambda x, rois: ops.roi_pool(x, rois, bins, 1 / 16),

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import blocks, hosts
 
-from trt_plugins import native, ops
+from trt_plugins import ops
 from trt_plugins.cli import doctor, main
 from trt_plugins.runtime import comparison, probing, runtimes
 
@@ -159,10 +159,20 @@ def test_polygraphy_runs_our_files(tmp_path):
     subprocess.run(
         [*polygraphy, model, "--trt-plugins-onnxrt", "--load-outputs", results], check=True
     )
-    script = subprocess.run(
-        [*polygraphy, model, "--trt", "--plugins", native.shim_path(), "--gen", "-"],
-        capture_output=True,
-        text=True,
-        check=True,
-    )
-    assert "LoadPlugins" in script.stdout
+
+    def script(runner):
+        done = subprocess.run(
+            [*polygraphy, model, runner, "--strongly-typed", "--gen", "-"],
+            capture_output=True,
+            text=True,
+            check=True,
+        )
+        return [line for line in done.stdout.splitlines() if not line.startswith("#")]
+
+    ours = script("--trt-plugins-trt")
+    assert "registered = register_with_tensorrt()" in ours
+    assert [line for line in ours if "register_with_tensorrt" not in line] == script("--trt")
+    if not runtimes.why_missing(runtimes.ENGINE):
+        subprocess.run(
+            [*polygraphy, model, "--trt-plugins-trt", "--load-outputs", results], check=True
+        )

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import gc
-from pathlib import Path
 
 import onnxruntime
 import pytest
@@ -12,7 +11,7 @@ from support import cases, hosts, nodes
 from support.compare import assert_matches
 from torch.nn import functional
 
-from trt_plugins import native, ops
+from trt_plugins import ops
 
 
 def every_op(x):

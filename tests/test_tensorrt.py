@@ -186,3 +186,6 @@ def test_embedded_library_loads_without_ours(roi_file):
     )
     script = "import sys, polygraphy.backend.trt as trt; trt.engine_from_bytes(open(sys.argv[1], 'rb').read())"
     subprocess.run([sys.executable, "-c", script, path.with_suffix(".engine")], check=True)
+    _, node, feed = roi_file
+    actual = trt_plugins.load_engine(path.with_suffix(".engine"))(feed)
+    np.testing.assert_array_equal(actual["y"], comparison.plain_results(node, feed)["y"])

@@ -214,34 +214,28 @@ class CornerPool(_Configured):
         return ops.corner_pool(x, **self._settings())
 
 
-class MaxPool(_Configured):
-    """Takes the keywords of `ops.max_pool`."""
-
+class _Pool(_Configured):
     def __init__(
         self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, **options: Any
     ) -> None:
         super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, **options)
+
+
+class MaxPool(_Pool):
+    """Takes the keywords of `ops.max_pool`."""
 
     def forward(self, x: Tensor) -> Any:
         return ops.max_pool(x, **self._settings())
 
 
-class AvgPool(_Configured):
+class AvgPool(_Pool):
     """Takes the keywords of `ops.avg_pool`."""
-
-    def __init__(
-        self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0, **options: Any
-    ) -> None:
-        super().__init__(kernel_size=kernel_size, stride=stride, padding=padding, **options)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.avg_pool(x, **self._settings())
 
 
-class MaxUnpool(_Configured):
-    def __init__(self, kernel_size: Ints, stride: Ints | None = None, padding: Ints = 0) -> None:
-        super().__init__(kernel_size=kernel_size, stride=stride, padding=padding)
-
+class MaxUnpool(_Pool):
     def forward(
         self,
         x: Tensor,

@@ -56,7 +56,15 @@ def plain_extension(monkeypatch):
     def roi_pool_forward(x, rois, output, argmax, pooled_height, pooled_width, spatial_scale):
         output.copy_(stock.roi_pool(x, rois, (pooled_height, pooled_width), spatial_scale, "mmcv"))
 
-    for function in (carafe_forward, roi_pool_forward):
+    def correlation_forward(a, b, output, patchH, patchW, dilation_patchH, dilation_patchW, **_):
+        steps = dilation_patchH, dilation_patchW
+        output.copy_(
+            stock.correlation(
+                a, b, (patchH, patchW), dilation_patch=steps, reduction="sum"
+            ).view_as(output)
+        )
+
+    for function in (carafe_forward, correlation_forward, roi_pool_forward):
         monkeypatch.setattr(sys.modules["mmcv._ext"], function.__name__, function)
     # With this stand-in, ptlflow would not take its own pure-PyTorch form.
     monkeypatch.setitem(sys.modules, "spatial_correlation_sampler", None)
@@ -103,3 +111,21 @@ def test_checkpoint_is_loaded(name, plain_extension, tmp_path):
     torch.save(stored, tmp_path / "weights.ckpt")
     loaded = build(**arguments, checkpoint=str(tmp_path / "weights.ckpt")).model
     assert all(map(torch.equal, loaded.state_dict().values(), part.state_dict().values()))
+
+
+def test_mmcvs_own_functions_and_modules(plain_extension, tmp_path):
+    import mmcv.ops
+
+    held_in_a_list = [
+        mmcv.ops.CARAFE(3, 1, 2),
+        mmcv.ops.Correlation(max_displacement=2, dilation_patch=2),
+    ]
+
+    def network(x, masks, boxes):
+        upsampled = held_in_a_list[0](x, masks) + mmcv.ops.carafe(x.sin(), masks, 3, 1, 2)
+        return upsampled, held_in_a_list[1](x, x.cos()), mmcv.ops.roi_pool(x, boxes, 2, 0.5)
+
+    inputs = torch.randn(1, 4, 6, 7), torch.randn(1, 9, 12, 14), torch.tensor([[0, 1.0, 2, 9, 8]])
+    report = trt_plugins.export(hosts.Function(network), inputs, tmp_path / "model.onnx")
+    assert report.plugin_nodes == {"Carafe": 2, "Correlation": 1, "RoiMaxPool": 1}
+    assert report.max_difference < 1e-4 and "unchecked" not in str(report)

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     which.add_argument(
         "--shim",
         action="store_true",
-        help="for trtexec --staticPlugins, Polygraphy and Triton's TensorRT back end",
+        help="for trtexec --staticPlugins and Triton's TensorRT back end",
     )
     which.add_argument("--cmake", action="store_true", help="the folder for -Dtrt_plugins_DIR")
 

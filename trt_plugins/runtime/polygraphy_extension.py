@@ -1,16 +1,18 @@
-"""Adds --trt-plugins-onnxrt to `polygraphy run`, whose own ONNX Runtime runner takes no library.
+"""Adds two runners to `polygraphy run`.
 
-TensorRT needs no extension: `--trt --plugins "$(trt-plugins path --shim)"` loads our plugins.
+Its own ONNX Runtime runner takes no library, and its --plugins opens a file before TensorRT is
+imported, when the shim has nothing to register with.
 """
 
 from typing import Any
 
 from polygraphy import util
-from polygraphy.tools.args import ModelArgs, OnnxLoadArgs, OnnxrtSessionArgs
+from polygraphy.tools.args import ModelArgs, OnnxLoadArgs, OnnxrtSessionArgs, TrtRunnerArgs
 from polygraphy.tools.args.base import BaseRunnerArgs
 from polygraphy.tools.script import make_invocable
 
 from trt_plugins.errors import PluginError, import_extra
+from trt_plugins.runtime.engine import register_plugins
 from trt_plugins.runtime.session import ort_session
 
 
@@ -28,7 +30,7 @@ class SessionWithPlugins:
         return ort_session(util.invoke_if_callable(self.model)[0], matched)
 
 
-class RunnerArgs(BaseRunnerArgs):
+class OnnxRuntimeArgs(BaseRunnerArgs):
     """
     ONNX-Runtime Inference with trt_plugins: running models that have trt_plugins nodes.
 
@@ -59,5 +61,27 @@ class RunnerArgs(BaseRunnerArgs):
         )
 
 
+def register_with_tensorrt() -> None:
+    register_plugins(import_extra("tensorrt"))
+
+
+class TensorRTArgs(BaseRunnerArgs):
+    """
+    TensorRT Inference with trt_plugins: as --trt, with trt_plugins registered first.
+
+    Depends on:
+
+        - TrtRunnerArgs
+    """
+
+    def get_name_opt_impl(self) -> tuple[str, str]:
+        return "TensorRT with trt_plugins", "trt-plugins-trt"
+
+    def add_to_script_impl(self, script: Any) -> None:
+        script.add_import(imports=["register_with_tensorrt"], frm=__name__)
+        script.add_loader(make_invocable("register_with_tensorrt"), "registered")
+        self.arg_groups[TrtRunnerArgs].add_to_script(script)
+
+
 def argument_groups() -> list[BaseRunnerArgs]:
-    return [RunnerArgs()]
+    return [OnnxRuntimeArgs(), TensorRTArgs()]

@@ -43,7 +43,11 @@ def ort_session(
     ]
     on_gpu = [name for name, _ in asked if name in (CUDA, TENSORRT)]
     # Finds the CUDA and cuDNN wheels, unless PyTorch has already loaded its own.
-    if set(on_gpu) & set(available) and "torch" not in sys.modules:
+    if (
+        set(on_gpu) & set(available)
+        and "torch" not in sys.modules
+        and hasattr(onnxruntime, "preload_dlls")
+    ):
         onnxruntime.preload_dlls()
     options = options or onnxruntime.SessionOptions()
     if options not in _registered:
