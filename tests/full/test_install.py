@@ -102,7 +102,7 @@ def test_oldest_onnxruntime_with_the_same_binary(run, wheel, tmp_path):
 @pytest.mark.parametrize("route", ["git", "sdist"])
 def test_source_install(route, run, sdist, tmp_path):
     """Without CUDA, since the wheel's build has already compiled the kernels from the sdist."""
-    source = f"git+{ROOT.as_uri()}" if route == "git" else sdist.as_uri()
+    source = f"git+file://localhost{ROOT}" if route == "git" else sdist.as_uri()
     programs = environment(
         run, tmp_path / "venv", f"trt_plugins[cpu] @ {source}", TRT_PLUGINS_CUDA="OFF"
     )
