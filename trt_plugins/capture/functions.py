@@ -21,14 +21,14 @@ class _OnDemand(Tensor):
     """A tensor that is computed only if something uses it, as cummax's indices seldom are."""
 
     compute: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, like: Tensor, compute: Callable[[], Tensor]) -> Any:
         result = Tensor._make_wrapper_subclass(
             cls, like.shape, dtype=torch.int64, device=like.device
         )
-        result.compute = compute  # type: ignore[attr-defined]
+        result.compute = compute
         return result
 
     @classmethod
