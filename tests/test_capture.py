@@ -235,3 +235,13 @@ mmcv.ext.nms()
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert done.stdout == "['mmcv._ext', 'spatial_correlation_sampler'] []\nTrue 1.0\n"
     assert "mmcv._ext.nms needs a compiled package" in done.stderr
+
+
+def test_depthwise_deconvolution_absorbs_its_norm_and_activation(tmp_path):
+    model = nn.Sequential(
+        nn.ConvTranspose2d(4, 4, 4, 2, 1, groups=4), nn.BatchNorm2d(4), nn.ReLU6()
+    )
+    report = trt_plugins.export(model, (9 * torch.randn(1, 4, 5, 5),), tmp_path / "model.onnx")
+    graph = onnx.load(tmp_path / "model.onnx").graph
+    assert ([node.op_type for node in graph.node], len(graph.initializer)) == (["Deconv"], 2)
+    assert report.max_difference < 1e-5

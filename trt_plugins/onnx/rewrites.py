@@ -211,3 +211,11 @@ def to_plugins(
                 builder.nodes.append(node)
         graphs.set_nodes(graph, builder.nodes)
     graphs.update_imports(model)
+    # An absorbed Clip leaves its bounds behind, and ONNX Runtime warns of unused weights.
+    after = graphs.Facts(model)
+    for graph in graphs.subgraphs(model.graph):
+        listed = {info.name for info in graph.input}
+        for at in reversed(range(len(graph.initializer))):
+            name = graph.initializer[at].name
+            if facts.is_used(name) and not after.is_used(name) and name not in listed:
+                del graph.initializer[at]
