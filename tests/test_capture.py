@@ -114,6 +114,12 @@ def test_captured_call_missing_from_the_file_is_an_error(tmp_path):
         )
 
 
+def test_autograd_functions_apply_is_captured(tmp_path):
+    model = hosts.Function(lambda x, masks: blocks.carafe_naive(x, masks, 3, 1, 1))
+    inputs = torch.randn(1, 2, 4, 5), torch.randn(1, 9, 4, 5)
+    assert trt_plugins.export(model, inputs, tmp_path / "model.onnx").plugin_nodes == {"Carafe": 1}
+
+
 def test_users_own_rule(tmp_path, monkeypatch):
     class TopPool(nn.Module):
         def forward(self, x):

@@ -52,6 +52,15 @@ def carafe(x, normed_mask, kernel_size, group=1, up=1):
     return stock.carafe(x, normed_mask, kernel_size, group, up)
 
 
+class CARAFENaiveFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, features, masks, kernel_size, group_size, scale_factor):
+        return stock.carafe(features, masks, kernel_size, group_size, scale_factor)
+
+
+carafe_naive = CARAFENaiveFunction.apply
+
+
 def build_gwc_volume(left, right, maxdisp, num_groups):
     volume = stock.correlation(
         left, right, (1, maxdisp), dilation_patch=(1, -1), first_shift=(0, 0), groups=num_groups

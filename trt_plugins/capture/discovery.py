@@ -12,6 +12,10 @@ import torch
 from trt_plugins.capture.rules import RULES, Rule
 
 
+# An autograd.Function's `apply` is either, depending on PyTorch's version.
+_METHODS = (types.MethodType, types.BuiltinMethodType)
+
+
 @dataclass
 class Target:
     """A function or a class, the rules that may apply, and the (owner, name) pairs that reach it."""
@@ -28,7 +32,7 @@ class Target:
 
 def _autograd_class(value: Any) -> type | None:
     """The class, if the value is an `autograd.Function`'s `apply`."""
-    owner = value.__self__ if type(value) is types.MethodType else None
+    owner = value.__self__ if type(value) in _METHODS else None
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 
@@ -75,9 +79,7 @@ def find_targets(model: torch.nn.Module) -> list[Target]:
     names, targets = {rule.name for rule in RULES}, {}
     for module, key, value in _globals(model):
         # type() rather than isinstance(), which would wake lazy proxies.
-        if type(value) not in (types.FunctionType, types.MethodType) and not issubclass(
-            type(value), type
-        ):
+        if type(value) not in (types.FunctionType, *_METHODS) and not issubclass(type(value), type):
             continue
         named = _autograd_class(value) or value
         known = {key, getattr(named, "__name__", key)} & names
