@@ -11,7 +11,6 @@ import torch
 
 from trt_plugins.capture.rules import RULES, Rule
 
-
 # An autograd.Function's `apply` is either, depending on PyTorch's version.
 _METHODS = (types.MethodType, types.BuiltinMethodType)
 
