@@ -25,7 +25,7 @@ CASES_OF = {
     "UnpoolND": ["max_unpool"],
 }
 # In elements. These kernels leave other addresses to the next one.
-ALIGNMENTS = {"pixels": 2, "mma": 8}
+ALIGNMENTS = {"pixels": 2, "mma": 8, "blocks_mma": 8}
 SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
 KERNELS = [
     pytest.param(op.name, device, kernel, marks=[pytest.mark.gpu] * (device == "cuda"))
@@ -36,7 +36,7 @@ KERNELS = [
 ]
 
 
-def applicable_calls(op, device, kernel, dtype, count):
+def applicable_calls(op, device, kernel, dtype, count, **attributes):
     """`count` calls that the kernel takes, each with its results there and from the plain kernel."""
     forward = max((name for name in CASES_OF if op.startswith(name)), key=len)
     for seed in range(40 * count):
@@ -45,6 +45,7 @@ def applicable_calls(op, device, kernel, dtype, count):
             names[seed // 4 % len(names)], seed, dtype, backward=op != forward, usual=seed % 4 > 0
         )
         for call in (call for call in calls if call.op == op):
+            call.attributes |= attributes
             try:
                 nodes.run_guarded(call.to(device), kernel)
             except PluginError as error:
@@ -59,7 +60,7 @@ def applicable_calls(op, device, kernel, dtype, count):
 
 def skip_if_unavailable(kernel, dtype):
     if kernel.endswith("mma") and dtype == torch.float32:
-        pytest.skip("tensor cores take only the half types")
+        pytest.skip("tensor cores take float32 only as TF32, which has its own test")
     if kernel.endswith("mma") and (
         torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ
     ):
@@ -103,16 +104,23 @@ def test_non_finite_features_spread_no_further_than_in_plain(op, device, kernel)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("op", ["Deconv", "ConvND"])
-def test_tf32_is_used_only_when_allowed(op):
+@pytest.mark.parametrize(
+    ("op", "kernel"),
+    [
+        ("Deconv", "flat"),
+        ("Deconv", "blocks_mma"),
+        ("Deconv", "few_outputs_mma"),
+        ("ConvND", "flat"),
+    ],
+)
+def test_tf32_is_used_when_allowed(op, kernel):
     if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
         pytest.skip("needs Ampere")
     worst = 0
-    for call in applicable_calls(op, "cuda", "flat", torch.float32, 12):
-        call.attributes |= {"allow_tf32": 1, "activation": "none"}
+    for call in applicable_calls(op, "cuda", kernel, torch.float32, 30, allow_tf32=1):
         (expected,), (actual,) = (
             nodes.run_guarded(call, "plain"),
-            nodes.run_guarded(call.to("cuda"), "flat"),
+            nodes.run_guarded(call.to("cuda"), kernel),
         )
         assert_matches(actual, expected, torch.float16, note=str(call))
         worst = max(worst, (actual.cpu() - expected).abs().max() / expected.abs().max())

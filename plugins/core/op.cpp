@@ -7,6 +7,13 @@
 
 namespace trt_plugins {
 
+double Call::workspace_limit() const {
+  double bytes = 0;
+  for (const auto& tensors : {inputs, outputs})
+    for (const Tensor& tensor : tensors) bytes += tensor.bytes();
+  return 1.5 * bytes;
+}
+
 void Call::parallel_for(int64_t count, const std::function<void(int64_t)>& task) const {
   if (count <= 1 || !launch.parallel_for) {
     for (int64_t index = 0; index < count; ++index) task(index);

@@ -64,6 +64,8 @@ struct Call {
   const Launch& launch;
 
   Type type() const { return inputs[0].type; }
+  // No kernel may ask for more bytes than this: 1.5 times the inputs and outputs.
+  double workspace_limit() const;
   void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const;
 };
 

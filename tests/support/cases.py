@@ -165,6 +165,7 @@ def conv_transpose(draw):
     )
     padding = [draw.randint(0, (size - 1) // 2) for size in kernel]
     channels, sizes = (draw.size(7, 2), draw.size(7, 2)), [draw.size(9, 3) for _ in range(axes)]
+    output_padding = None
     if draw.usual:
         square = draw.choice(
             [(4, 2, 1), (4, 2, 0), (3, 2, 1), (2, 2, 0), (8, 4, 2), (9, 3, 3), (3, 1, 1)][
@@ -177,8 +178,19 @@ def conv_transpose(draw):
         sizes = [
             draw.size([900, 45, 11][axes - 1], least=[300, 17, 7][axes - 1]) for _ in range(axes)
         ]
+        if draw.random() < 0.4:
+            sizes[-1], output_padding = sizes[-1] // 4 * 4, [0] * axes
+        layer = draw.random()
+        if layer < 0.15:
+            # A U-Net's.
+            kernel = stride = [*draw.ints(axes - 1, 1, 3), 2]
+            padding, dilation, output_padding = [0] * axes, [1] * axes, [0] * axes
+            sizes[-1], channels = sizes[-1] // 4 * 4, (draw.size(70), 2 * draw.size(20, least=4))
+        elif layer < 0.3:
+            # A network's last.
+            groups, channels = 1, (draw.size(70), draw.size(3))
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    options["output_padding"] = [draw.randrange(step) for step in stride]
+    options["output_padding"] = output_padding or [draw.randrange(step) for step in stride]
     activation = draw.choice([None, "relu", "relu6"])
 
     def reference(*operands):
@@ -240,7 +252,11 @@ def conv(draw):
 
 
 def roi_pool(draw):
-    x = draw.scores(draw.size(3, 2), draw.size(19, 2), draw.size(23), draw.size(31))
+    sizes = draw.size(23), draw.size(31)
+    if draw.usual and draw.random() < 0.2:
+        # Up to several times what a GPU's shared memory holds.
+        sizes = draw.choice([(draw.size(300, least=60), 130), (draw.size(25, least=9), 1500)])
+    x = draw.scores(draw.size(3, 2), draw.size(19, 2), *sizes)
     convention, scale = (
         draw.choice(["torchvision", "torchvision", "mmcv", "cntk_relative"]),
         draw.choice([1, 0.25, 1 / 3]),

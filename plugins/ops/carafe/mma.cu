@@ -3,7 +3,7 @@
 // features and a banded matrix of masks, which a warp keeps in registers while it walks the
 // channels.
 #include "ops/carafe/carafe.h"
-#include "ops/carafe/exponential.cuh"
+#include "ops/carafe/softmax.cuh"
 #include "ops/common/matrix.cuh"
 
 namespace trt_plugins::carafe {
@@ -18,45 +18,60 @@ constexpr int kTileWidth = kQuads * kQuad, kTileRows = kWarps * kWarpRows,
 // once.
 constexpr int kRowPairs = kTileWidth / 2 + 2, kStagedPairs = 124,
               kResultPairs = kOutputRows * kTileWidth + 4;
-constexpr int kBlocksPerMultiprocessor = 3, kSetupCost = 48;
+constexpr int kBlocksPerMultiprocessor = 3, kSetupCost = 16;
 
 struct Tiling {
   int across, down, channels, chunks;
 };
 
-// One tile of the band: lane l holds, for output l / 4, the columns 2 * (l % 4) and the next.
-// Cells off the band take the bits of `blank`.
-template <int kKernel>
-__device__ __forceinline__ void load_band(const unsigned short* first, int step, bool exists,
-                                          unsigned blank, unsigned (&band)[kKernel]) {
-  const int lane = threadIdx.x % kWarp, j = lane % 4 * 2 - lane / 4 / kScale;
-  const bool has_low = exists && within(j, kKernel), has_high = exists && within(j + 1, kKernel);
+template <class T, int kTaps>
+__device__ __forceinline__ void normalize(T (&masks)[kTaps]) {
+  float weights[kTaps][1];
 #pragma unroll
-  for (int i = 0; i < kKernel; ++i) {
-    const unsigned short* low = first + (i * kKernel + j) * step;
-    band[i] =
-        __byte_perm(has_low ? __ldg(low) : blank, has_high ? __ldg(low + step) : blank, 0x5410);
-  }
+  for (int tap = 0; tap < kTaps; ++tap) weights[tap][0] = float(masks[tap]);
+  softmax(weights);
+#pragma unroll
+  for (int tap = 0; tap < kTaps; ++tap) masks[tap] = T(weights[tap][0]);
 }
 
-// Each output's logits lie in four adjacent lanes.
+// One row of an output's masks, moved `offset` columns along the 8 that its quad reads.
+template <int kKernel, class T>
+__device__ __forceinline__ uint4 band_row(const T* masks, int offset) {
+  unsigned pairs[3] = {};
+#pragma unroll
+  for (int j = 0; j < kKernel; ++j) pairs[j / 2] |= bits_as<unsigned short>(masks[j]) << j % 2 * 16;
+  const int shift = offset % 2 * 16;
+  const unsigned first = pairs[0] << shift, second = __funnelshift_l(pairs[0], pairs[1], shift),
+                 third = __funnelshift_l(pairs[1], pairs[2], shift);
+  return offset < 2 ? uint4{first, second, third, 0} : uint4{0, first, second, third};
+}
+
+// A lane reads the masks of one column of outputs, so that loads are contiguous and a softmax stays
+// within the lane. They become matrix fragments on their way through `scratch`.
 template <class T, int kKernel>
-__device__ __forceinline__ void softmax(unsigned (&band)[kKernel]) {
-  float weights[2 * kKernel], largest = -INFINITY, total = 0;
+__device__ __forceinline__ void load_bands(const Geometry& shape, const T* masks, int64_t slab,
+                                           int first_y, int first_x, uint4* scratch,
+                                           unsigned (&bands)[kOutputRows][kKernel][kQuads]) {
+  const int lane = threadIdx.x % kWarp, step = shape.output_plane();
+  T own[kOutputRows][kKernel * kKernel];
 #pragma unroll
-  for (int i = 0; i < kKernel; ++i) unpack<2, T>(band[i], weights + 2 * i);
+  for (int y = 0; y < kOutputRows; ++y) {
+    const T* from = masks + shape.mask_offset(slab, min(first_y + y, shape.height * kScale - 1),
+                                              min(first_x + lane, shape.width * kScale - 1));
 #pragma unroll
-  for (float weight : weights) largest = fmaxf(largest, weight);
-  largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 1));
-  largest = fmaxf(largest, __shfl_xor_sync(kWholeWarp, largest, 2));
+    for (int tap = 0; tap < kKernel * kKernel; ++tap, from += step) own[y][tap] = __ldg(from);
+  }
 #pragma unroll
-  for (float& weight : weights) total += weight = exponential(weight - largest);
-  total += __shfl_xor_sync(kWholeWarp, total, 1);
-  const float factor = __fdividef(1, total + __shfl_xor_sync(kWholeWarp, total, 2));
+  for (int y = 0; y < kOutputRows; ++y) {
+    if (shape.from_logits) normalize(own[y]);
 #pragma unroll
-  for (float& weight : weights) weight *= factor;
+    for (int i = 0; i < kKernel; ++i)
+      scratch[i * kWarp + lane] = band_row<kKernel>(own[y] + i * kKernel, lane / kScale % kQuad);
+    __syncwarp();
 #pragma unroll
-  for (int i = 0; i < kKernel; ++i) band[i] = pack<2, T>(weights + 2 * i);
+    for (int i = 0; i < kKernel; ++i) load_matrices(scratch + i * kWarp + lane, bands[y][i]);
+    __syncwarp();
+  }
 }
 
 // A warp's outputs of one step, which start at (channel, y, x).
@@ -117,8 +132,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
             top = take(block, tiling.down) * kTileRows;
   const int64_t slab = block, first_plane = slab * shape.channels + first_channel;
   const int channels = min(tiling.channels, shape.channels - first_channel);
-  const int plane = shape.plane(), output_plane = plane * kScale * kScale,
-            output_width = shape.width * kScale;
+  const int plane = shape.plane(), output_width = shape.width * kScale;
 
   // Each thread fetches the same pair of pixels of every channel.
   const int row = top + threadIdx.x / kRowPairs - kKernel / 2,
@@ -147,23 +161,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   fetch(channels);
 
   const int first_y = (top + warp * kWarpRows) * kScale;
-  const unsigned blank = shape.from_logits ? bits_as<unsigned short>(T(-INFINITY)) : 0;
-  unsigned bands[kOutputRows][kQuads][kKernel];
-#pragma unroll
-  for (int y = 0; y < kOutputRows; ++y) {
-    const int x = left * kScale + lane / 4;
-    const auto* first = reinterpret_cast<const unsigned short*>(plain.masks) +
-                        shape.mask_offset(slab, first_y + y, x);
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad)
-      load_band(first + quad * (shape.from_logits ? kQuad : kQuad * kScale), output_plane,
-                first_y + y < shape.height * kScale && x + quad * kQuad * kScale < output_width,
-                blank, bands[y][quad]);
-  }
-  if (shape.from_logits) {
-#pragma unroll
-    for (int at = 0; at < kOutputRows * kQuads; ++at) softmax<T>(bands[at / kQuads][at % kQuads]);
-  }
+  unsigned bands[kOutputRows][kKernel][kQuads];
+  load_bands(shape, plain.masks, slab, first_y, left * kScale,
+             reinterpret_cast<uint4*>(results[warp]), bands);
 
   for (int channel = 0, buffer = 0; channel < channels; channel += kChannels, buffer ^= 1) {
 #pragma unroll
@@ -184,10 +184,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       for (int y = 0; y < kOutputRows; ++y) {
         float sums[4] = {};
 #pragma unroll
-        for (int i = 0; i + 1 < kKernel; i += 2)
-          multiply_add<T>(sums, rows[y / kScale + i], &bands[y][quad][i]);
+        for (int i = 0; i + 1 < kKernel; i += 2) {
+          const Fragment band = {bands[y][i][quad], bands[y][i + 1][quad]};
+          multiply_add<T>(sums, rows[y / kScale + i], band);
+        }
         multiply_add_half_depth<T>(sums, rows[y / kScale + kKernel - 1],
-                                   bands[y][quad][kKernel - 1]);
+                                   bands[y][kKernel - 1][quad]);
 #pragma unroll
         for (int half = 0; half < 2; ++half)
           results[warp][lane / 4 + half * 8][y * kTileWidth + quad * kQuad + lane % 4] =

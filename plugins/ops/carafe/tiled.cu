@@ -2,15 +2,20 @@
 // registers and walks the channels, while its block streams a tile of features through shared
 // memory.
 #include "ops/carafe/carafe.h"
-#include "ops/carafe/exponential.cuh"
-#include "ops/common/vector.cuh"
+#include "ops/carafe/softmax.cuh"
+#include "ops/common/pipeline.cuh"
 
 namespace trt_plugins::carafe {
 namespace {
 
 constexpr int kThreads = 128, kBlocksPerMultiprocessor = 3;
-// Loading the masks takes about as long as this many channels.
-constexpr int kSetupCost = 8;
+// Loading the masks takes about as long as this many steps.
+constexpr int kSetupSteps = 2;
+constexpr int kLeastTileSide = 2;
+
+// Floats are copied asynchronously. Half types wait in registers, and are staged as floats.
+template <class T>
+constexpr int kBuffers = std::is_same_v<T, float> ? 3 : 2;
 
 template <int kKernel, int kScale>
 struct Layout {
@@ -25,26 +30,10 @@ struct Layout {
 struct Tile {
   int runs, rows;
   int across, down;
-  int channels, chunks;
 };
 
 // Rows lie one round of banks further apart than their threads, so a warp's reads never collide.
 HOST_DEVICE int pitch_of(int tile_width) { return tile_width + kWarp; }
-
-template <int kTaps, int kColumns>
-__device__ void softmax(float (&weights)[kTaps][kColumns]) {
-#pragma unroll
-  for (int column = 0; column < kColumns; ++column) {
-    float largest = -INFINITY, total = 0;
-#pragma unroll
-    for (auto& tap : weights) largest = fmaxf(largest, tap[column]);
-#pragma unroll
-    for (auto& tap : weights) total += tap[column] = exponential(tap[column] - largest);
-    const float factor = __fdividef(1, total);
-#pragma unroll
-    for (auto& tap : weights) tap[column] *= factor;
-  }
-}
 
 template <int kScale, class T, int kTaps, int kColumns>
 __device__ void load_weights(Geometry shape, const T* masks, int64_t slab, int y, int x,
@@ -74,89 +63,129 @@ __device__ void load_weights(Geometry shape, const T* masks, int64_t slab, int y
   }
 }
 
-template <class T, int kKernel, int kScale>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    reassemble(Geometry shape, Tile tile, const T* __restrict__ features,
-               const T* __restrict__ masks, T* __restrict__ output) {
-  using L = Layout<kKernel, kScale>;
-  __shared__ __align__(16) float staged[2][L::kStep][L::kPlane];
+template <int kKernel, int kScale, int kColumns>
+__device__ __forceinline__ void add_window(const float* corner, int pitch,
+                                           const float (&weights)[kKernel * kKernel][kColumns],
+                                           float* sums) {
+  constexpr int kRun = kColumns / kScale, kSpan = round_up(kRun + kKernel - 1, kRun);
+#pragma unroll
+  for (int i = 0; i < kKernel; ++i) {
+    float values[kSpan];
+#pragma unroll
+    for (int at = 0; at < kSpan; at += kRun)
+      load_aligned<kRun>(corner + i * pitch + at, values + at);
+#pragma unroll
+    for (int j = 0; j < kKernel; ++j)
+#pragma unroll
+      for (int at = 0; at < kColumns; ++at)
+        sums[at] += weights[i * kKernel + j][at] * values[at / kScale + j];
+  }
+}
 
-  int block = blockIdx.x;
+// Some channels of one tile.
+struct Piece {
+  int64_t slab;
+  int top, left, first_channel, channels;
+};
+
+template <class T, int kKernel, int kScale>
+__device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Tile& tile,
+                                                 const Piece& piece) {
+  using L = Layout<kKernel, kScale>;
+  auto* staged = dynamic_shared<float[L::kStep][L::kPlane]>();
   const int tile_width = tile.runs * L::kRun, pitch = pitch_of(tile_width);
-  const int first_channel = take(block, tile.chunks) * tile.channels;
-  const int left = take(block, tile.across) * tile_width, top = take(block, tile.down) * tile.rows;
-  const int64_t slab = block, first_plane = slab * shape.channels + first_channel;
-  const int channels = min(tile.channels, shape.channels - first_channel);
   const int plane = shape.plane(), output_plane = plane * kScale * kScale;
-  features += first_plane * plane;
+  const int64_t first_plane = piece.slab * shape.channels + piece.first_channel;
 
   // Each thread fetches the same positions of every channel. -1 marks one that it has not.
-  int sources[L::kFetches], targets[L::kFetches];
+  const T* sources[L::kFetches];
+  int targets[L::kFetches], available[L::kFetches];
 #pragma unroll
   for (int at = 0; at < L::kFetches; ++at) {
     int row = threadIdx.x + at * kThreads;
     const int column = take(row, tile_width + kKernel - 1);
-    const int y = top + row - kKernel / 2, x = left + column - kKernel / 2;
+    const int y = piece.top + row - kKernel / 2, x = piece.left + column - kKernel / 2;
     targets[at] = row < tile.rows + kKernel - 1 ? row * pitch + column : -1;
     const bool inside = targets[at] >= 0 && within(y, shape.height) && within(x, shape.width);
-    sources[at] = inside ? y * shape.width + x : -1;
+    sources[at] = shape.features + first_plane * plane + (inside ? y * shape.width + x : 0);
+    available[at] = inside ? piece.channels : 0;
   }
-  T fetched[L::kStep][L::kFetches] = {};
-  const auto fetch = [&](int channel) {
+  T waiting[L::kFetches][L::kStep];
+  const auto fetch = [&](int, int buffer) {
 #pragma unroll
-    for (int c = 0; c < L::kStep; ++c) {
-      const T* values = features + int64_t{min(channel + c, channels - 1)} * plane;
+    for (int at = 0; at < L::kFetches; ++at) {
+      if constexpr (!std::is_same_v<T, float>) {
 #pragma unroll
-      for (int at = 0; at < L::kFetches; ++at)
-        if (sources[at] >= 0) fetched[c][at] = values[sources[at]];
+        for (int c = 0; c < L::kStep; ++c)
+          waiting[at][c] = c < available[at] ? __ldg(advanced(sources[at], c, plane)) : T(0.0f);
+      } else if (targets[at] >= 0) {
+        copy_async<4, L::kStep>(&staged[buffer][0][targets[at]], sources[at], available[at],
+                                L::kPlane, plane);
+      }
+      sources[at] = advanced(sources[at], L::kStep, plane);
+      available[at] -= L::kStep;
     }
   };
-  fetch(0);
+  const auto publish = [&](int buffer) {
+#pragma unroll
+    for (int at = 0; at < L::kFetches; ++at)
+#pragma unroll
+      for (int c = 0; c < L::kStep; ++c)
+        if (!std::is_same_v<T, float> && targets[at] >= 0)
+          staged[buffer][c][targets[at]] = float(waiting[at][c]);
+  };
 
   // Adjacent lanes take the output rows of one feature row, and so share their reads.
   int row = threadIdx.x / kScale;
   const int column = take(row, tile.runs) * L::kRun;
-  const int y = (top + row) * kScale + threadIdx.x % kScale, x = (left + column) * kScale;
+  const int y = (piece.top + row) * kScale + threadIdx.x % kScale,
+            x = (piece.left + column) * kScale;
   const int valid = shape.width * kScale - x;
-  const bool active = row < tile.rows && top + row < shape.height && valid > 0;
+  const bool active = row < tile.rows && piece.top + row < shape.height && valid > 0;
   float weights[kKernel * kKernel][L::kColumns];
-  load_weights<kScale>(shape, masks, slab, active ? y : 0, active ? x : 0, weights);
-  output += first_plane * output_plane + y * shape.width * kScale + x;
+  load_weights<kScale>(shape, shape.masks, piece.slab, active ? y : 0, active ? x : 0, weights);
+  T* output = shape.output + first_plane * output_plane + y * shape.width * kScale + x;
   const bool whole = L::kColumns != 3 && valid >= L::kColumns && is_aligned<L::kColumns>(output) &&
                      output_plane % L::kColumns == 0;
 
-  for (int channel = 0, buffer = 0; channel < channels; channel += L::kStep, buffer ^= 1) {
+  int remaining = active ? piece.channels : 0;
+  run_pipeline<kBuffers<T>>(ceil_div(piece.channels, L::kStep), fetch, publish, [&](int buffer) {
+    if (remaining <= 0) return;
+    float sums[L::kStep][L::kColumns] = {};
 #pragma unroll
     for (int c = 0; c < L::kStep; ++c)
+      add_window<kKernel, kScale>(&staged[buffer][c][row * pitch + column], pitch, weights,
+                                  sums[c]);
+    if (whole && remaining >= L::kStep) {
 #pragma unroll
-      for (int at = 0; at < L::kFetches; ++at)
-        if (targets[at] >= 0) staged[buffer][c][targets[at]] = float(fetched[c][at]);
-    __syncthreads();
-    if (channel + L::kStep < channels) fetch(channel + L::kStep);
-    if (!active) continue;
-
+      for (int c = 0; c < L::kStep; ++c, output += output_plane)
+        store_aligned<L::kColumns>(output, sums[c]);
+    } else {
 #pragma unroll
-    for (int c = 0; c < L::kStep; ++c, output += output_plane) {
-      if (channel + c >= channels) break;
-      float sums[L::kColumns] = {};
-#pragma unroll
-      for (int i = 0; i < kKernel; ++i) {
-        constexpr int kSpan = round_up(L::kRun + kKernel - 1, L::kRun);
-        float values[kSpan];
-#pragma unroll
-        for (int at = 0; at < kSpan; at += L::kRun)
-          load_aligned<L::kRun>(&staged[buffer][c][(row + i) * pitch + column + at], values + at);
-#pragma unroll
-        for (int j = 0; j < kKernel; ++j)
-#pragma unroll
-          for (int at = 0; at < L::kColumns; ++at)
-            sums[at] += weights[i * kKernel + j][at] * values[at / kScale + j];
-      }
-      if (whole)
-        store_aligned<L::kColumns>(output, sums);
-      else
-        store_run<L::kColumns>(output, valid, sums);
+      for (int c = 0; c < L::kStep; ++c, output += output_plane)
+        store_run<L::kColumns>(output, c < remaining ? valid : 0, sums[c]);
     }
+    remaining -= L::kStep;
+  });
+}
+
+// Each tile has `span` entries in one list of steps, and each block takes `share` of that list.
+template <class T, int kKernel, int kScale>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    reassemble(const __grid_constant__ Plain<T> shape, const __grid_constant__ Tile tile, int span,
+               int share) {
+  using L = Layout<kKernel, kScale>;
+  int number = blockIdx.x * share;
+  int first = take(number, span) * L::kStep;
+#pragma unroll 1
+  for (int rest = share * L::kStep; rest > 0; ++number, first = 0) {
+    int slab = number;
+    const int left = take(slab, tile.across) * tile.runs * L::kRun,
+              top = take(slab, tile.down) * tile.rows;
+    if (slab >= shape.batch * shape.groups) return;
+    const int channels = min(rest, shape.channels - first);
+    reassemble_piece<T, kKernel, kScale>(shape, tile, {slab, top, left, first, channels});
+    rest -= span * L::kStep - first;
   }
 }
 
@@ -175,9 +204,6 @@ Tile choose_tile(const Geometry& shape) {
     if (const int64_t blocks = int64_t{tile.across} * tile.down; blocks <= fewest)
       std::tie(fewest, best) = std::pair(blocks, tile);
   }
-  best.channels = items_per_block(shape.channels, L::kStep, fewest * shape.batch * shape.groups,
-                                  kBlocksPerMultiprocessor, kSetupCost);
-  best.chunks = ceil_div(shape.channels, best.channels);
   return best;
 }
 
@@ -187,8 +213,31 @@ constexpr bool is_tuned(int kernel, int scale) {
 
 bool applies(const Call& call) {
   const Geometry shape(call);
-  return is_tuned(shape.kernel, shape.scale) && shape.channels < kMaxTunedOffset &&
+  return is_tuned(shape.kernel, shape.scale) &&
+         int64_t{shape.batch} * shape.groups * shape.channels *
+                 ceil_div(shape.width, kLeastTileSide) * ceil_div(shape.height, kLeastTileSide) <
+             kMaxTunedOffset &&
          shape.output_plane() * shape.kernel * shape.kernel < kMaxTunedOffset;
+}
+
+template <class T, int kKernel, int kScale>
+void run_with(const Call& call) {
+  using L = Layout<kKernel, kScale>;
+  const Plain<T> shape(call);
+  const Tile tile = choose_tile<kKernel, kScale>(shape);
+  const int tiles = tile.across * tile.down * shape.batch * shape.groups,
+            steps = ceil_div(shape.channels, L::kStep);
+  // Tiles that lie side by side must write a channel at about the same time, or the rows reach
+  // memory in pieces. So they are all cut at the same channels.
+  const bool apart = tile.across == 1;
+  const int share =
+      apart ? ceil_div(tiles * steps, kBlocksPerMultiprocessor * device_limits().multiprocessors)
+            : items_per_block(steps, 1, tiles, kBlocksPerMultiprocessor, kSetupSteps);
+  const int span = apart ? steps : round_up(steps, share);
+  launch(
+      reassemble<T, kKernel, kScale>, call,
+      {ceil_div(tiles * span, share), kThreads, kBuffers<T> * sizeof(float[L::kStep][L::kPlane])},
+      shape, tile, span, share);
 }
 
 void run(const Call& call) {
@@ -196,13 +245,7 @@ void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     with_constant<3, 5, 7>(shape.kernel, [&]<int kKernel>(Constant<kKernel>) {
       with_constant<1, 2, 3, 4>(shape.scale, [&]<int kScale>(Constant<kScale>) {
-        if constexpr (is_tuned(kKernel, kScale)) {
-          const Tile tile = choose_tile<kKernel, kScale>(shape);
-          const int64_t blocks =
-              int64_t{tile.across} * tile.down * tile.chunks * shape.batch * shape.groups;
-          launch(reassemble<T, kKernel, kScale>, call, {blocks, kThreads}, shape, tile,
-                 call.inputs[0].as<T>(), call.inputs[1].as<T>(), call.outputs[0].as<T>());
-        }
+        if constexpr (is_tuned(kKernel, kScale)) run_with<T, kKernel, kScale>(call);
       });
     });
   });

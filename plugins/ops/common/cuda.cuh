@@ -6,6 +6,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 
 #include "ops/common/element.h"
@@ -14,6 +15,12 @@ namespace trt_plugins {
 
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffff;
+
+#if __CUDA_ARCH__ >= 800
+constexpr bool kHasAmpere = true;
+#else
+constexpr bool kHasAmpere = false;
+#endif
 
 struct DeviceLimits {
   int multiprocessors;
@@ -68,6 +75,15 @@ __device__ T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
+// first + count * step in global memory. Written plainly, it makes the compiler keep a 64-bit
+// offset in registers for every count.
+template <class T>
+__device__ __forceinline__ T* advanced(T* first, int count, int step) {
+  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(first) : "r"(step), "r"(int(count * sizeof(T))));
+  __builtin_assume(__isGlobal(first));
+  return first;
+}
+
 constexpr int kElementThreads = 256;
 
 template <class Element>
@@ -111,16 +127,22 @@ inline int items_per_block(int items, int multiple, int64_t tiles, int blocks_pe
   return best;
 }
 
-// Division by one multiplication, for dividends whose product with the divisor is under 2^32.
-struct SmallDivisor {
-  unsigned value, magic;
+// Division of a non-negative int by a multiplication and a shift.
+struct Divisor {
+  int value, shift;
+  unsigned magic;
 
-  explicit SmallDivisor(unsigned divisor) : value(divisor), magic(UINT32_MAX / divisor + 1) {}
-  __device__ int take(int& index) const {
-    const int rest = value == 1 ? index : __umulhi(index, magic), position = index - rest * value;
-    index = rest;
-    return position;
-  }
+  Divisor(int divisor)
+      : value(divisor),
+        shift(std::bit_width(divisor - 1u)),
+        magic((uint64_t{1} << (32 + shift)) / divisor + 1) {}
 };
+
+__device__ inline int take(int& index, const Divisor& size) {
+  const int rest = (__umulhi(index, size.magic) + index) >> size.shift;
+  const int position = index - rest * size.value;
+  index = rest;
+  return position;
+}
 
 }  // namespace trt_plugins

@@ -2,6 +2,7 @@
 // of the positions. Results pass through shared memory, where a transposed convolution's phases are
 // interleaved again, so that a warp's stores are contiguous.
 #include "ops/common/flat_packing.cuh"
+#include "ops/common/warpgroup.cuh"
 
 namespace trt_plugins {
 namespace {
@@ -27,7 +28,7 @@ struct Staging {
 
   Staging(int stage_steps, int span, int inner_taps, int tile_rows)
       : steps(stage_steps),
-        run(kPositions + span),
+        run(kPositions + round_up(span, kMatrixPositions)),
         frame_chunks(2 * steps * run),
         weight_chunks(2 * steps * inner_taps * tile_rows) {}
 
@@ -93,9 +94,8 @@ __device__ __forceinline__ void multiply_on_cuda_cores(const uint4* weights, con
 template <class T>
 __device__ __noinline__ void recompute_nans(const FlatConvolution& shape,
                                             const ConvolutionBuffers<T>& buffers,
-                                            const Place* positions, const Place* rows,
-                                            int row_count) {
-  for (int at = threadIdx.x % kWarp; at < kWarpPositions * row_count; at += kWarp) {
+                                            const Place* positions, const Place* rows) {
+  for (int at = threadIdx.x % kWarp; at < kWarpPositions * kMatrixRows; at += kWarp) {
     const Place position = positions[at % kWarpPositions], row = rows[at / kWarpPositions];
     const int64_t index = position.offset + row.offset;
     if (!(position.edges & row.edges) && isnan(float(buffers.y[index])))
@@ -122,11 +122,18 @@ __device__ __forceinline__ void write_rows(const T* results, const Place* positi
   }
 }
 
+// A warp then holds 16 rows of all positions, rather than all rows of 64 positions.
+template <int kRowTiles, bool kExact>
+constexpr bool kByWarpgroup = kHasWarpgroups && kRowTiles * kMatrixRows == kTallRows && !kExact;
+
 template <class T, int kRowTiles, bool kExact>
-__global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
+__global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 4
+                                            : kByWarpgroup<kRowTiles, kExact> ? 3
+                                                                              : 2)
     convolve(const __grid_constant__ FlatConvolution shape, const __grid_constant__ Packing packing,
              Staging staging, const __grid_constant__ ConvolutionBuffers<T> buffers) {
   constexpr int kRows = kRowTiles * kMatrixRows;
+  constexpr bool kTogether = kByWarpgroup<kRowTiles, kExact>;
   Tables& tables = *dynamic_shared<Tables>();
   uint4* stages = reinterpret_cast<uint4*>(&tables + 1);
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
@@ -154,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
   const int stages_per_tap = packing.steps / staging.steps;
   int outer_tap = 0, stages_left = stages_per_tap;
   Sums<T, kRowTiles> sums = {};
-  run_pipeline<kBuffers>(
+  run_pipeline<kBuffers, kTogether>(
       packing.outer_taps * stages_per_tap,
       [&](int, int buffer) {
         if (stages_left-- == 0) {
@@ -177,6 +184,12 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
           copy_async<16>(to + at, weights + at);
         weights += staging.weight_chunks;
       },
+      [&](int) {
+        if constexpr (kTogether) {
+          finish_products(sums);
+          publish_operands();
+        }
+      },
       [&](int buffer) {
         const uint4* stage = stages + buffer * staging.chunks();
         const uint4* a = stage + staging.frame_chunks;
@@ -184,17 +197,27 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
         for (int step = 0; step < staging.steps; ++step)
 #pragma unroll 2
           for (int tap = 0; tap < packing.inner_taps; ++tap, a += 2 * kRows) {
-            const uint4* b =
-                stage + 2 * step * staging.run + warp * kWarpPositions + tables.tap_offsets[tap];
-            if constexpr (!kExact && kHasTensorCores<T>)
+            const uint4* run = stage + 2 * step * staging.run + tables.tap_offsets[tap];
+            const uint4* b = run + warp * kWarpPositions;
+            if constexpr (kTogether)
+              start_product<T>(sums, describe_operand(a, kRows),
+                               describe_operand(run, staging.run));
+            else if constexpr (!kExact && kHasTensorCores<T>)
               multiply_on_tensor_cores<T>(a, b, staging.run, sums);
             else
               multiply_on_cuda_cores<T>(a, b, staging.run, sums);
           }
       });
+  if constexpr (kTogether) {
+    finish_products(sums);
+    __syncthreads();
+  }
 
   T* results = reinterpret_cast<T*>(stages) + warp * kMatrixRows * kResultPitch;
-  const Place* positions = tables.positions + warp * kWarpPositions;
+  const auto first_row = [&](int tile) { return (kTogether ? warp : tile) * kMatrixRows; };
+  const auto positions_of = [&](int tile) {
+    return tables.positions + (kTogether ? tile : warp) * kWarpPositions;
+  };
   const int phases = shape.flat[kMaxAxes - 1].out_phases;
   bool has_nan = false;
 #pragma unroll
@@ -202,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = half * 8 + lane / 4;
-      const float bias = tables.biases[tile * kMatrixRows + row];
+      const float bias = tables.biases[first_row(tile) + row];
 #pragma unroll
       for (int at = 0; at < kPositionTiles; ++at) {
         const float* pair = sums[tile][at] + 2 * half;
@@ -215,7 +238,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
       }
     }
     __syncwarp();
-    const Place* rows = tables.rows + tile * kMatrixRows;
+    const Place *rows = tables.rows + first_row(tile), *positions = positions_of(tile);
     if (phases % 2 == 0)
       write_rows<2>(results, positions, rows, buffers.y);
     else
@@ -223,7 +246,8 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1 ? 4 : 2)
     __syncwarp();
   }
   if (shape.has_zero_taps && __any_sync(kWholeWarp, has_nan))
-    recompute_nans(shape, buffers, positions, tables.rows, kRows);
+    for (int tile = 0; tile < kRowTiles; ++tile)
+      recompute_nans(shape, buffers, positions_of(tile), tables.rows + first_row(tile));
 }
 
 int tile_rows_of(double rows) { return rows <= 2 * kMatrixRows ? kMatrixRows : kTallRows; }
@@ -278,20 +302,18 @@ Staging choose_staging(const FlatConvolution& shape, Packing& packing) {
 }  // namespace
 
 size_t flat_cuda_workspace(const Call& call, const Convolution& convolution) {
-  constexpr double kMostPerTensorByte = 1.5;
-  const int64_t tensor_bytes =
-      call.inputs[0].bytes() + call.inputs[1].bytes() + call.outputs[0].bytes();
   if (convolution.in_channels == 1 && convolution.out_channels == 1 && convolution.groups > 1)
     return 0;
   const PackedSizes bytes(call, convolution);
   return std::min(
       bytes.weights + bytes.per_position * (flat_frame_bound(convolution) + 2 * kPositions),
-      kMostPerTensorByte * tensor_bytes);
+      call.workspace_limit());
 }
 
 bool flat_cuda_applies(const Call& call, const Convolution& convolution) {
   const auto shape = FlatConvolution::of(convolution);
-  return shape && kMostPasses * positions_per_pass(call, *shape) >= shape->length;
+  return shape && PackedSizes(call, *shape).weights / sizeof(uint4) < kMaxTunedOffset &&
+         kMostPasses * positions_per_pass(call, *shape) >= shape->length;
 }
 
 void run_flat_on_cuda(const Call& call, const Convolution& convolution) {

@@ -32,7 +32,8 @@ template <class T>
 __device__ uint4 pack_chunk(float (&values)[kPerVector<T>], bool tf32) {
 #pragma unroll
   for (float& value : values)
-    if (std::is_same_v<T, float> && tf32) value = round_to_tf32(value);
+    if (std::is_same_v<T, float> && tf32)
+      value = __uint_as_float(round_to_tf32(__float_as_uint(value)));
   return pack<kPerVector<T>, T>(values);
 }
 
@@ -85,8 +86,8 @@ __device__ void pack_frame(const FlatConvolution& shape, const Packing& packing,
 
 template <class T>
 __device__ void pack_weights(const FlatConvolution& shape, const Packing& packing, const T* weight,
-                             int64_t index) {
-  int64_t group = index;
+                             int index) {
+  int group = index;
   int out = take(group, packing.tile_rows), chunk = take(group, 2),
       tap = take(group, packing.inner_taps);
   chunk += 2 * take(group, packing.steps);
@@ -100,16 +101,21 @@ __device__ void pack_weights(const FlatConvolution& shape, const Packing& packin
                ? shape.weight_tap(tap, phase, out_phase)
                : -1;
   };
+  // Offsets come first, so that the loads are in flight together.
+  int64_t offsets[kPerVector<T>];
   int source = locate();
-  float values[kPerVector<T>];
 #pragma unroll
-  for (float& value : values) {
-    value = source < 0 ? 0 : float(weight[shape.kernel_offset(group, out, channel) + source]);
+  for (int64_t& offset : offsets) {
+    offset = source < 0 ? -1 : shape.kernel_offset(group, out, channel) + source;
     if (++channel < shape.in_channels) continue;
     channel = 0;
     ++phase;
     source = locate();
   }
+  float values[kPerVector<T>];
+#pragma unroll
+  for (int at = 0; at < kPerVector<T>; ++at)
+    values[at] = float(offsets[at] < 0 ? T(0.0f) : __ldg(weight + offsets[at]));
   packing.weights[index] = pack_chunk<T>(values, packing.tf32);
 }
 

@@ -1,58 +1,9 @@
-// Asynchronous copies to shared memory, and tensor-core products, with Turing's equivalents.
+// Tensor-core products and their operands, with Turing's equivalents.
 #pragma once
 
-#include "ops/common/vector.cuh"
+#include "ops/common/pipeline.cuh"
 
 namespace trt_plugins {
-
-#if __CUDA_ARCH__ >= 800
-constexpr bool kHasAmpere = true;
-#else
-constexpr bool kHasAmpere = false;
-#endif
-
-__device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
-
-// Writes zeros, and reads nothing, unless `inside`.
-template <int kBytes>
-__device__ __forceinline__ void copy_async(void* shared, const void* global, bool inside = true) {
-  const int read = inside ? kBytes : 0;
-  if constexpr (!kHasAmpere)
-    *static_cast<Word<kBytes>*>(shared) =
-        inside ? *static_cast<const Word<kBytes>*>(global) : Word<kBytes>{};
-  else if constexpr (kBytes == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-                 "l"(global), "r"(read));
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(shared)),
-                 "l"(global), "r"(read), "n"(kBytes));
-}
-
-// Runs consume(buffer) for each of `steps`, while fetch(step, buffer) fills the buffers of the next
-// ones. The whole block calls it, and may reuse the buffers afterwards.
-template <int kBuffers, class Fetch, class Consume>
-__device__ __forceinline__ void run_pipeline(int steps, Fetch fetch, Consume consume) {
-  int fetched = 0, filling = 0;
-  const auto fetch_next = [&] {
-    if (fetched < steps) fetch(fetched++, filling);
-    filling = filling + 1 == kBuffers ? 0 : filling + 1;
-    if constexpr (kHasAmpere) asm volatile("cp.async.commit_group;");
-  };
-#pragma unroll 1
-  for (int step = 0; step < kBuffers - 1; ++step) fetch_next();
-#pragma unroll 1
-  for (int step = 0, buffer = 0; step < steps; ++step) {
-    if constexpr (kHasAmpere)
-      asm volatile("cp.async.wait_group %0;" ::"n"(kBuffers - 2) : "memory");
-    __syncthreads();
-    fetch_next();
-    consume(buffer);
-    buffer = buffer + 1 == kBuffers ? 0 : buffer + 1;
-  }
-  __syncthreads();
-}
 
 // Four matrices of 8 rows of 16 bytes. Lane l names row l % 8 of matrix l / 8.
 template <bool kTransposed = false>
@@ -71,6 +22,12 @@ __device__ __forceinline__ void load_matrices(const void* row, unsigned* to) {
 
 template <class T>
 constexpr bool kHasTensorCores = kHasAmpere || std::is_same_v<T, __half>;
+
+// Of a convolution, which may allow TF32.
+inline bool has_tensor_cores(const Call& call) {
+  return device_limits().architecture >= 80 &&
+         (is_half(call.type()) || call.attributes.integer("allow_tf32"));
+}
 
 // As multiply_add below, over 8 half-precision elements.
 template <class T>
@@ -113,10 +70,55 @@ __device__ __forceinline__ void multiply_add(float* sums, const unsigned* a, con
 }
 
 // Tensor cores drop a float's low bits, which would bias every sum towards zero.
-__device__ __forceinline__ float round_to_tf32(float value) {
-  if constexpr (!kHasAmpere) return value;
-  const float rounded = __uint_as_float((__float_as_uint(value) + 0x1000) & ~0x1fffu);
-  return fabsf(value) < 0x1p127f ? rounded : value;
+__device__ __forceinline__ unsigned round_to_tf32(unsigned bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#elif __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
+  return bits;
+}
+
+// The depth that one product consumes.
+template <class T>
+constexpr int kProductDepth = 2 * kPerVector<T>;
+
+// One lane's part of a product's operand, for one row of a or one column of b.
+using Fragment = unsigned[2];
+
+// Fragments of kCount adjacent columns of a row-major [depth, column] tile, such as pixels under
+// channels. Lane l starts at row l % 4, and takes every fourth row. Rows that lie 32 bytes past a
+// multiple of 128 apart share no bank.
+template <int kCount, class T>
+__device__ __forceinline__ void load_columns(const T* first, int pitch, Fragment* to) {
+  constexpr int kRows = kProductDepth<T> / 4, kBytes = kCount * sizeof(T);
+  static_assert(kBytes == 4 || kBytes == 8);
+  unsigned rows[kRows][kBytes / 4];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const auto word = *reinterpret_cast<const Word<kBytes>*>(first + 4 * row * pitch);
+    if constexpr (kBytes == 4)
+      rows[row][0] = word;
+    else
+      rows[row][0] = word.x, rows[row][1] = word.y;
+  }
+#pragma unroll
+  for (int column = 0; column < kCount; ++column)
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      if constexpr (std::is_same_v<T, float>)
+        to[column][half] = round_to_tf32(rows[half][column]);
+      else
+        to[column][half] = __byte_perm(rows[2 * half][column / 2], rows[2 * half + 1][column / 2],
+                                       column % 2 ? 0x7632 : 0x5410);
+}
+
+// As multiply_add above, with the upper and the lower 8 rows of a apart.
+template <class T>
+__device__ __forceinline__ void multiply_add(float* sums, const Fragment& upper,
+                                             const Fragment& lower, const Fragment& b) {
+  const unsigned a[] = {upper[0], lower[0], upper[1], lower[1]};
+  multiply_add<T>(sums, a, b);
 }
 
 }  // namespace trt_plugins

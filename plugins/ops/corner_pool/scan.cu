@@ -2,14 +2,14 @@
 // pieces' maxima, through shared memory down a column and by shuffles along a row.
 #include <bit>
 
-#include "ops/common/matrix.cuh"
+#include "ops/common/vector.cuh"
 #include "ops/corner_pool/corner_pool.h"
 
 namespace trt_plugins::corner_pool {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kColumns = 4, kSegmentRows = 8, kMostSegments = 8;
+constexpr int kSegmentRows = 8, kMostSegments = 8;
 
 // Unlike fmaxf, this keeps NaN.
 __device__ float maximum(float best, float value) {
@@ -20,58 +20,81 @@ __device__ float maximum(float best, float value) {
   return best;
 }
 
+// A few columns of one row, which stay in their own type.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Columns {
+  T at[kCount];
+
+  __device__ void raise_to(const Columns& other) {
+    if constexpr (sizeof(T) == 2 && kHasAmpere) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const PairOf<T> pair =
+            __hmax2_nan(PairOf<T>(other.at[i], other.at[i + 1]), PairOf<T>(at[i], at[i + 1]));
+        at[i] = pair.x;
+        at[i + 1] = pair.y;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) at[i] = T(maximum(other.at[i], at[i]));
+    }
+  }
+};
+
+template <class T, bool kVectors>
+constexpr int kColumns = kVectors ? kPerVector<T> : 4;
+
 // With kVectors a thread's columns are one aligned vector. Otherwise they lie a quarter of the row
 // apart, which keeps a warp's single loads and stores contiguous.
 template <class T, bool kVectors>
 __global__ void __launch_bounds__(kThreads, 3)
     scan_columns(Geometry shape, const T* __restrict__ x, T* __restrict__ y) {
-  __shared__ float totals[kColumns][kThreads];
-  const int strips = ceil_div(shape.inner, kColumns), segment = threadIdx.y;
+  constexpr int kCount = kColumns<T, kVectors>;
+  using Row = Columns<T, kCount>;
+  __shared__ Word<sizeof(Row)> totals[kThreads];
+  const int strips = ceil_div(shape.inner, kCount), segment = threadIdx.y;
   int64_t plane = thread_index();
-  const int strip = take(plane, strips), column = kVectors ? strip * kColumns : strip;
+  const int strip = take(plane, strips), column = kVectors ? strip * kCount : strip;
   const int length = plane < shape.outer ? shape.length : 0;
-  const int64_t advance = shape.reversed ? -shape.inner : shape.inner;
+  const int advance = shape.reversed ? -shape.inner : shape.inner;
   const int64_t origin =
       (plane * length + (shape.reversed ? length - 1 : 0)) * shape.inner + column;
 
-  float carry[kColumns] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+  Row carry;
+#pragma unroll
+  for (T& value : carry.at) value = T(-INFINITY);
   for (int start = 0; start < shape.length; start += blockDim.y * kSegmentRows) {
     const int first = start + segment * kSegmentRows;
-    float values[kSegmentRows][kColumns] = {};
+    Row rows[kSegmentRows];
 #pragma unroll
     for (int row = 0; row < kSegmentRows; ++row) {
       const T* from = x + origin + (first + row) * advance;
-      if (first + row >= length) continue;
-      if constexpr (kVectors) load_aligned<kColumns>(from, values[row]);
+      const bool exists = first + row < length;
+      if constexpr (kVectors)
+        rows[row] = bits_as<Row>(exists ? __ldcs(reinterpret_cast<const uint4*>(from)) : uint4{});
 #pragma unroll
-      for (int i = 0; !kVectors && i < kColumns; ++i)
-        if (column + i * strips < shape.inner) values[row][i] = float(from[i * strips]);
+      for (int i = 0; !kVectors && i < kCount; ++i)
+        rows[row].at[i] =
+            exists && column + i * strips < shape.inner ? __ldg(from + i * strips) : T(0.0f);
     }
-    float before[kColumns];
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-#pragma unroll
-      for (int row = 1; row < kSegmentRows; ++row)
-        values[row][i] = maximum(values[row - 1][i], values[row][i]);
-      totals[i][segment * blockDim.x + threadIdx.x] = values[kSegmentRows - 1][i];
-    }
+    for (int row = 1; row < kSegmentRows; ++row) rows[row].raise_to(rows[row - 1]);
+    totals[segment * blockDim.x + threadIdx.x] = bits_as<Word<sizeof(Row)>>(rows[kSegmentRows - 1]);
     __syncthreads();
-    for (int other = 0; other < blockDim.y; ++other)
-#pragma unroll
-      for (int i = 0; i < kColumns; ++i) {
-        if (other == segment) before[i] = carry[i];
-        carry[i] = maximum(carry[i], totals[i][other * blockDim.x + threadIdx.x]);
-      }
+    Row before = carry;
+    for (int other = 0; other < blockDim.y; ++other) {
+      if (other == segment) before = carry;
+      carry.raise_to(bits_as<Row>(totals[other * blockDim.x + threadIdx.x]));
+    }
 #pragma unroll
     for (int row = 0; row < kSegmentRows; ++row) {
       T* to = y + origin + (first + row) * advance;
       if (first + row >= length) continue;
+      rows[row].raise_to(before);
+      if constexpr (kVectors) __stcs(reinterpret_cast<uint4*>(to), bits_as<uint4>(rows[row]));
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) values[row][i] = maximum(before[i], values[row][i]);
-      if constexpr (kVectors) store_run<kColumns>(to, kColumns, values[row]);
-#pragma unroll
-      for (int i = 0; !kVectors && i < kColumns; ++i)
-        if (column + i * strips < shape.inner) to[i * strips] = T(values[row][i]);
+      for (int i = 0; !kVectors && i < kCount; ++i)
+        if (column + i * strips < shape.inner) to[i * strips] = rows[row].at[i];
     }
     __syncthreads();
   }
@@ -139,10 +162,10 @@ void run(const Call& call) {
     const unsigned segments =
         std::bit_ceil<unsigned>(std::min(kMostSegments, ceil_div(shape.length, kSegmentRows)));
     const unsigned strips = kThreads / segments;
-    const int bytes = kColumns * sizeof(T);
-    const bool vectors = shape.inner % kColumns == 0 && x.aligned(bytes) && y.aligned(bytes);
+    const bool vectors = shape.inner % kPerVector<T> == 0 && x.aligned(16) && y.aligned(16);
+    const int columns = vectors ? kColumns<T, true> : kColumns<T, false>;
     launch(vectors ? scan_columns<T, true> : scan_columns<T, false>, call,
-           {ceil_div(shape.outer * ceil_div(shape.inner, kColumns), strips), {strips, segments}},
+           {ceil_div(shape.outer * ceil_div(shape.inner, columns), strips), {strips, segments}},
            shape, x.as<T>(), y.as<T>());
   });
 }

@@ -6,31 +6,56 @@
 namespace trt_plugins::correlation {
 namespace {
 
-constexpr int kThreads = kBandRows * kWarp, kChannels = 4, kBuffers = 3;
+struct Adjacent {
+  static constexpr int kStep = 1, kRowsOfB = 4, kWarpsPerRow = 1, kBlocks = 4;
+  static constexpr int kRun = 4, kChannels = 4, kBuffers = 3, kSkew = 0;
+};
+// Two warps share a row's channels. That makes blocks short, so that they fill the GPU evenly.
+struct Alternate {
+  static constexpr int kStep = 2, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 2;
+  static constexpr int kRun = 4, kChannels = 16, kBuffers = 2, kSkew = 0;
+};
 
-template <class T, int kStep>
-using FmaBand = Band<T, kStep, kChannels, kBuffers>;
+// The two warps of a row hold their rows of a in opposite order. Each finishes its first.
+template <int kThreads, int kShifts>
+__device__ __forceinline__ void add_partner(float (&sums)[2][kShifts][kQuad]) {
+  auto* parts = dynamic_shared<uint4[kThreads]>();
+#pragma unroll
+  for (int v = 0; v < kShifts; ++v) parts[v][threadIdx.x] = pack<kQuad, float>(sums[1][v]);
+  __syncthreads();
+#pragma unroll
+  for (int v = 0; v < kShifts; ++v) {
+    float part[kQuad];
+    unpack<kQuad, float>(parts[v][threadIdx.x ^ kWarp], part);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) sums[0][v][i] += part[i];
+  }
+}
 
-template <class T, int kStep>
-__global__ void __launch_bounds__(kThreads, kStep == 1 ? 4 : 2)
-    correlate(const __grid_constant__ QuadMaps maps, BandGrid grid) {
-  using B = FmaBand<T, kStep>;
+template <class T, class Layout>
+__global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
+    correlate(const __grid_constant__ QuadMaps maps, const __grid_constant__ BandGrid grid) {
+  using B = Band<T, Layout>;
+  constexpr int kStep = B::kStep;
   constexpr int kSpan = kQuad + (B::kShifts - 1) * kStep;
   const B band(maps, grid);
-  const int j = threadIdx.x / kWarp, r = threadIdx.x % 2 * 2, x = threadIdx.x % kWarp / 2 * kQuad;
+  constexpr int kWarps = B::kWarpsPerRow, kShare = B::kChannels / kWarps;
+  const int j = threadIdx.x / kWarp / kWarps, part = threadIdx.x / kWarp % kWarps;
+  const int r = threadIdx.x % 2 * 2 + part, x = threadIdx.x % kWarp / 2 * kQuad;
   const bool has_b_row = band.has_b_row(j);
 
   float sums[2][B::kShifts][kQuad] = {};
-  band.template for_each_step<kThreads>([&](const T* staged) {
+  band.for_each_stage([&](const T* staged) {
     if (!has_b_row) return;
+    staged += part * kShare * B::kChannelSize;
 #pragma unroll
-    for (int c = 0; c < kChannels; ++c, staged += B::kChannelSize) {
+    for (int c = 0; c < kShare; ++c, staged += B::kChannelSize) {
       float a[2][kQuad], b[kSpan];
-      load_aligned<kQuad>(staged + r * B::kPitch + x, a[0]);
-      load_aligned<kQuad>(staged + (r + 1) * B::kPitch + x, a[1]);
+      load_aligned<kQuad>(staged + band.a_offset(r) + x, a[0]);
+      load_aligned<kQuad>(staged + band.a_offset(r ^ 1) + x, a[1]);
 #pragma unroll
       for (int at = 0; at < kSpan; at += kQuad)
-        load_aligned<kQuad>(staged + (kBandRows + j) * B::kPitch + x + at, b + at);
+        load_aligned<kQuad>(staged + band.b_offset(j) + x + at, b + at);
 #pragma unroll
       for (int v = 0; v < B::kShifts; ++v)
 #pragma unroll
@@ -41,34 +66,53 @@ __global__ void __launch_bounds__(kThreads, kStep == 1 ? 4 : 2)
     }
   });
 
+  if constexpr (kWarps == 2) add_partner<B::kThreads>(sums);
   const float scale = maps.float_scale;
   const int valid = maps.x.input - band.left - x;
 #pragma unroll
-  for (int row = 0; row < 2; ++row) {
+  for (int row = 0; row < 2 / kWarps; ++row) {
     T* to = band.output(r + row, j);
     if (!to || valid <= 0) continue;
+    to += x;
+    const bool whole = maps.x.input % kQuad == 0 && is_aligned<kQuad>(to);
 #pragma unroll
-    for (int v = 0; v < B::kShifts; ++v, to += maps.output_plane()) {
+    for (auto& quad : sums[row])
 #pragma unroll
-      for (float& sum : sums[row][v]) sum *= scale;
-      if (band.has_shift(v)) store_run<kQuad>(to + x, valid, sums[row][v]);
-    }
+      for (float& sum : quad) sum *= scale;
+    const auto store_all = [&](auto store) {
+#pragma unroll
+      for (int v = 0; v < B::kShifts; ++v)
+        if (band.has_shift(v)) store(advanced(to, v, maps.plane()), sums[row][v]);
+    };
+    if (whole)
+      store_all([](T* at, const float* quad) { store_aligned<kQuad>(at, quad); });
+    else
+      store_all([&](T* at, const float* quad) { store_run<kQuad>(at, valid, quad); });
   }
+}
+
+bool applies(const Call& call) {
+  const auto shape = quad_shape(call);
+  return fits_bands(shape, 1) || fits_bands(shape, 2);
+}
+
+template <class Layout>
+void run_with(const Call& call, const QuadMaps& maps) {
+  with_feature_type(call, [&]<class T>(T) {
+    using B = Band<T, Layout>;
+    const size_t part_bytes = B::kWarpsPerRow == 2 ? B::kShifts * B::kThreads * sizeof(uint4) : 0;
+    B::launch_on(call, maps, correlate<T, Layout>, std::max(B::kStagedBytes, part_bytes));
+  });
 }
 
 void run(const Call& call) {
   const QuadMaps maps = prepare_quads(call);
-  with_feature_type(call, [&]<class T>(T) {
-    with_constant<1, 2>(maps.x.step, [&]<int kStep>(Constant<kStep>) {
-      const BandGrid grid(maps, kBandShifts<kStep>);
-      launch(correlate<T, kStep>, call,
-             {grid.blocks(maps), kThreads, FmaBand<T, kStep>::kSharedBytes}, maps, grid);
-    });
-  });
+  if (maps.x.step == 1) return run_with<Adjacent>(call, maps);
+  run_with<Alternate>(call, maps);
 }
 
 }  // namespace
 
-const Kernel kCudaBandFma{"band_fma", run, fits_bands, quads_workspace};
+const Kernel kCudaBandFma{"band_fma", run, applies, quads_workspace};
 
 }  // namespace trt_plugins::correlation

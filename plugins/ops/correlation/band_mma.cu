@@ -1,110 +1,182 @@
 // Bands on tensor cores. A row of a against a row of b is a matrix product over the channels, of
 // which only a diagonal band is wanted. A warp multiplies 32 pixels of all 4 rows of a by one row
 // of b, in tiles of 8 pixels x 2 rows by 8 columns, and sorts the band by shift in shared memory.
+// At step 2 a pixel meets only columns of its own parity, so each parity has tiles of its own.
+#include "ops/common/matrix.cuh"
 #include "ops/correlation/band.cuh"
 
 namespace trt_plugins::correlation {
 namespace {
 
-constexpr int kWarpWidth = 32, kTile = 8, kRuns = kWarpWidth / kTile;
-constexpr int kThreads = kBandRows * kBandWidth / kWarpWidth * kWarp;
-constexpr int kChannels = 16, kBuffers = 3;
-constexpr int kSortedPitch = kWarpWidth + kQuad;
+constexpr int kWarpWidth = 32, kTile = 8;
 
-template <class T, int kStep>
-using MmaBand = Band<T, kStep, kChannels, kBuffers>;
+// One shift's results. The padding puts the lanes of a tile in different banks.
+template <class T>
+struct alignas(16) Shift {
+  T rows[kRowsOfA][kWarpWidth], padding[8];
+};
 
-template <class T, int kStep>
-__global__ void __launch_bounds__(kThreads, kStep == 1 ? 2 : 1)
-    correlate(const __grid_constant__ QuadMaps maps, BandGrid grid) {
-  using B = MmaBand<T, kStep>;
-  // Tiles of b that one run of 8 pixels meets.
-  constexpr int kTiles = 1 + (B::kShifts - 1) * kStep / kTile;
-  const B band(maps, grid);
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int j = warp % kBandRows, x = warp / kBandRows * kWarpWidth;
-  const bool active = band.has_b_row(j) && band.left + x < maps.x.input;
-
+template <class T, class B>
+__device__ __forceinline__ void multiply_adjacent(const B& band, int j, int x, bool active,
+                                                  Shift<T>* sorted) {
+  // Runs of 8 pixels, and the tiles of b that each one meets.
+  constexpr int kRuns = kWarpWidth / kTile, kTiles = 2;
   // A matrix is 8 channels of 8 pixels. Those of a go by row, then channel; those of b the reverse.
-  const int matrix = lane / 8;
-  const int a_offset = (matrix / 2 * 8 + lane % 8) * B::kChannelSize + matrix % 2 * B::kPitch + x;
-  const int b_offset =
-      lane % 16 * B::kChannelSize + (kBandRows + j) * B::kPitch + x + matrix / 2 * kTile;
+  const int lane = threadIdx.x % kWarp, matrix = lane / 8, pixel = lane / 4;
+  const int of_a = (matrix / 2 * 8 + lane % 8) * B::kChannelSize + band.a_offset(matrix % 2) + x;
+  const int of_b = lane % 16 * B::kChannelSize + band.b_offset(j) + x + matrix / 2 * kTile;
   float sums[kRuns][2][kTiles][4] = {};
-  band.template for_each_step<kThreads>([&](const T* staged) {
+  band.for_each_stage([&](const T* staged) {
     if (!active) return;
-    unsigned b[kRuns + kTiles][2];
+    Fragment b[kRuns + kTiles];
 #pragma unroll
     for (int tile = 0; tile < kRuns + kTiles - 1; tile += 2)
-      load_matrices<true>(staged + b_offset + tile * kTile, b[tile]);
+      load_matrices<true>(staged + of_b + tile * kTile, b[tile]);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run)
 #pragma unroll
       for (int pair = 0; pair < 2; ++pair) {
         unsigned a[4];
-        load_matrices<true>(staged + a_offset + 2 * pair * B::kPitch + run * kTile, a);
+        load_matrices<true>(staged + of_a + band.a_offset(2 * pair) + run * kTile, a);
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile)
           multiply_add<T>(sums[run][pair][tile], a, b[run + tile]);
       }
   });
-
-  using Sorted = T[kBandRows][B::kShifts][kSortedPitch];
-  static_assert(kThreads / kWarp * sizeof(Sorted) <= B::kSharedBytes);
-  Sorted& sorted = dynamic_shared<Sorted>()[warp];
-  const float scale = maps.float_scale;
-  const int pixel = lane / 4;
-  // At step 2, just one of a lane's two columns has its pixel's parity.
 #pragma unroll
-  for (int choice = 0; choice < 2 / kStep; ++choice)
+  for (int at = 0; at < 2 * kTiles; ++at) {
+    const int tile = at / 2, column = at % 2, v = tile * kTile + lane % 4 * 2 + column - pixel;
+    if (!within(v, B::kShifts)) continue;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      const int column = kStep == 1 ? choice : pixel % 2;
-      const int v = (tile * kTile + lane % 4 * 2 + column - pixel) >> (kStep - 1);
-      if (!within(v, B::kShifts)) continue;
+    for (int run = 0; run < kRuns; ++run)
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run)
-#pragma unroll
-        for (int r = 0; r < kBandRows; ++r) {
-          const float* row = sums[run][r / 2][tile] + r % 2 * 2;
-          sorted[r][v][run * kTile + pixel] = T((column ? row[1] : row[0]) * scale);
-        }
-    }
-  __syncwarp();
-
-  constexpr int kLanesPerRow = kWarpWidth / kQuad;
-  const int r = lane / kLanesPerRow, column = lane % kLanesPerRow * kQuad;
-  const int valid = maps.x.input - band.left - x - column;
-  T* to = band.output(r, j);
-  if (!to || valid <= 0) return;
-#pragma unroll 3
-  for (int v = 0; v < B::kShifts; ++v, to += maps.output_plane()) {
-    float values[kQuad];
-    load_aligned<kQuad>(&sorted[r][v][column], values);
-    if (band.has_shift(v)) store_run<kQuad>(to + x + column, valid, values);
+      for (int r = 0; r < kRowsOfA; ++r)
+        sorted[v].rows[r][run * kTile + pixel] =
+            T(sums[run][r / 2][tile][r % 2 * 2 + column] * band.maps.float_scale);
   }
 }
 
-bool applies(const Call& call) {
-  const DeviceLimits& limits = device_limits();
-  return is_half(call.type()) && limits.architecture >= 80 &&
-         limits.shared_bytes >= MmaBand<__half, 2>::kSharedBytes && fits_bands(call);
+template <class T, class B>
+__device__ __forceinline__ void multiply_by_parity(const B& band, int j, int x, bool active,
+                                                   Shift<T>* sorted) {
+  // Runs of 8 pixels of each parity, and the tiles of b that each one meets.
+  constexpr int kRunWidth = 2 * kTile, kRuns = kWarpWidth / kRunWidth, kTiles = 4;
+  const int lane = threadIdx.x % kWarp, pixel = lane / 4;
+  const int own = lane % 4 * B::kChannelSize + x + 2 * pixel, of_b = own + band.b_offset(j);
+  float sums[kRuns][2][kTiles][2][4] = {};
+  band.for_each_stage([&](const T* staged) {
+    if (!active) return;
+    Fragment b[kRuns + kTiles - 1][2];
+#pragma unroll
+    for (int tile = 0; tile < kRuns + kTiles - 1; ++tile)
+      load_columns<2>(staged + of_b + tile * kRunWidth, B::kChannelSize, b[tile]);
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) {
+        Fragment a[2][2];
+#pragma unroll
+        for (int r = 0; r < 2; ++r)
+          load_columns<2>(staged + own + band.a_offset(2 * pair + r) + run * kRunWidth,
+                          B::kChannelSize, a[r]);
+#pragma unroll
+        for (int at = 0; at < 2 * kTiles; ++at) {
+          const int tile = at / 2, parity = at % 2;
+          multiply_add<T>(sums[run][pair][tile][parity], a[0][parity], a[1][parity],
+                          b[run + tile][parity]);
+        }
+      }
+  });
+#pragma unroll
+  for (int at = 0; at < 2 * kTiles; ++at) {
+    const int tile = at / 2, column = at % 2, v = tile * kTile + lane % 4 * 2 + column - pixel;
+    if (!within(v, B::kShifts)) continue;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+#pragma unroll
+      for (int r = 0; r < kRowsOfA; ++r) {
+        const auto& parities = sums[run][r / 2][tile];
+        const float pair[] = {parities[0][r % 2 * 2 + column] * band.maps.float_scale,
+                              parities[1][r % 2 * 2 + column] * band.maps.float_scale};
+        reinterpret_cast<unsigned*>(sorted[v].rows[r])[run * kTile + pixel] = pack<2, T>(pair);
+      }
+  }
 }
 
+// Adjacent lanes write adjacent pieces of a row.
+template <int kPiece, class T, class B>
+__device__ __forceinline__ void write(const B& band, int j, int x, const Shift<T>* sorted) {
+  using Piece = Word<kPiece * sizeof(T)>;
+  constexpr int kPieces = kRowsOfA * kWarpWidth / kPiece, kAdvance = ceil_div(kWarp, kPieces);
+  const int lane = threadIdx.x % kWarp, first = lane / kPieces, plane = band.maps.plane();
+#pragma unroll 1
+  for (int piece = lane % kPieces; piece < kPieces; piece += kWarp) {
+    int r = piece;
+    const int column = take(r, kWarpWidth / kPiece) * kPiece;
+    T* to = band.output(r, j);
+    if (!to || band.left + x + column >= band.maps.x.input) continue;
+    to = advanced(to + x + column, first, plane);
+#pragma unroll
+    for (int v = 0; v < B::kShifts; v += kAdvance)
+      if (first + v < B::kShifts && band.has_shift(first + v))
+        __stcs(reinterpret_cast<Piece*>(advanced(to, v, plane)),
+               *reinterpret_cast<const Piece*>(&sorted[first + v].rows[r][column]));
+  }
+}
+
+template <class T, class Layout>
+__global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
+    correlate(const __grid_constant__ QuadMaps maps, const __grid_constant__ BandGrid grid) {
+  using B = Band<T, Layout>;
+  static_assert(B::kThreads / kWarp * B::kShifts * sizeof(Shift<T>) <= B::kStagedBytes);
+  const B band(maps, grid);
+  const int warp = threadIdx.x / kWarp, j = warp / 2, x = warp % 2 * kWarpWidth;
+  const bool active = band.has_b_row(j) && band.left + x < maps.x.input;
+  Shift<T>* sorted = dynamic_shared<Shift<T>>() + warp * B::kShifts;
+  if constexpr (B::kStep == 1)
+    multiply_adjacent(band, j, x, active, sorted);
+  else
+    multiply_by_parity(band, j, x, active, sorted);
+  __syncwarp();
+  const T* output = static_cast<T*>(maps.output);
+  if (maps.x.input % 8 == 0 && is_aligned<8>(output))
+    write<8>(band, j, x, sorted);
+  else if (maps.x.input % 4 == 0 && is_aligned<4>(output))
+    write<4>(band, j, x, sorted);
+  else
+    write<1>(band, j, x, sorted);
+}
+
+struct Adjacent {
+  static constexpr int kStep = 1, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 4;
+  static constexpr int kRun = 4, kChannels = 16, kBuffers = 3, kSkew = 8;
+};
+struct ByParity {
+  static constexpr int kStep = 2, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 3;
+  static constexpr int kRun = 8, kChannels = 16, kBuffers = 2, kSkew = 16;
+};
+
+template <class Layout>
+bool takes(const Call& call) {
+  const DeviceLimits& limits = device_limits();
+  return is_half(call.type()) && limits.architecture >= 80 &&
+         limits.shared_bytes >= Band<__half, Layout>::kStagedBytes &&
+         fits_bands(quad_shape(call, Layout::kRun), Layout::kStep);
+}
+
+template <class Layout>
 void run(const Call& call) {
-  const QuadMaps maps = prepare_quads(call);
+  const QuadMaps maps = prepare_quads(call, Layout::kRun);
   with_feature_type(call, [&]<class T>(T) {
-    if constexpr (sizeof(T) == 2)
-      with_constant<1, 2>(maps.x.step, [&]<int kStep>(Constant<kStep>) {
-        const BandGrid grid(maps, kBandShifts<kStep>);
-        launch(correlate<T, kStep>, call,
-               {grid.blocks(maps), kThreads, MmaBand<T, kStep>::kSharedBytes}, maps, grid);
-      });
+    if constexpr (sizeof(T) == 2) Band<T, Layout>::launch_on(call, maps, correlate<T, Layout>);
   });
 }
 
 }  // namespace
 
-const Kernel kCudaBandMma{"band_mma", run, applies, quads_workspace};
+const Kernel kCudaBandMma{"band_mma", run<Adjacent>, takes<Adjacent>, quads_workspace};
+const Kernel kCudaParityMma{"parity_mma", run<ByParity>, takes<ByParity>, [](const Call& call) {
+                              return is_half(call.type()) ? padded_bytes(call, ByParity::kRun) : 0;
+                            }};
 
 }  // namespace trt_plugins::correlation

@@ -67,7 +67,7 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuRows, kCudaSliding, kCudaSplitChannels, kCudaBandMma, kCudaBandFma,
-    kCudaScanline, kCudaPlain;
+extern const Kernel kCpuRows, kCudaSliding, kCudaSplitChannels, kCudaBandMma, kCudaParityMma,
+    kCudaBandFma, kCudaScanline, kCudaPlain;
 
 }  // namespace trt_plugins::correlation

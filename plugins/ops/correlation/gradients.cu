@@ -33,7 +33,6 @@ __device__ __forceinline__ void add_rows(float (&sums)[kChannels][kQuad]) {
 template <class T, int kStep>
 __global__ void __launch_bounds__(kThreads, 4)
     gather_quads(const __grid_constant__ QuadMaps maps, const T* __restrict__ grad, bool of_b) {
-  using Quad = Word<kQuad * sizeof(T)>;
   constexpr int kReach = kAdvance * (kStep < 0 ? -kStep : kStep);
   int64_t slab = thread_index();
   const int x = take(slab, maps.pitch / kQuad) * kQuad, y = take(slab, maps.y.input);
@@ -41,9 +40,9 @@ __global__ void __launch_bounds__(kThreads, 4)
             channels = maps.channels - first;
   const bool exists = slab < maps.slabs;
   const int sign = of_b ? -1 : 1, width = maps.x.input, plane = maps.plane(),
-            quads = maps.pitched_plane() / kQuad;
-  const Quad* other =
-      static_cast<const Quad*>(of_b ? maps.a : maps.b) + (slab * maps.channels + first) * quads;
+            pitched_plane = maps.pitched_plane();
+  const T* other = static_cast<const T*>(of_b ? maps.a : maps.b) +
+                   (slab * maps.channels + first) * pitched_plane;
 
   float sums[kChannels][kQuad] = {};
   for (int u = threadIdx.y; exists && u < maps.y.shifts; u += blockDim.y) {
@@ -65,14 +64,11 @@ __global__ void __launch_bounds__(kThreads, 4)
         for (int i = 0; i < kQuad; ++i)
           incoming[v][i] = unsigned(column + i) < limit ? float(__ldg(from + column + i)) : 0;
       }
-      const Quad* line = other + (row * maps.pitch + left) / kQuad;
+      const T* line = other + (row * maps.pitch + left);
 #pragma unroll
-      for (int c = 0; c < kChannels; ++c, line += c < channels ? quads : 0) {
+      for (int c = 0; c < kChannels; ++c, line += c < channels ? pitched_plane : 0) {
         float window[kReach + kQuad];
-#pragma unroll
-        for (int at = 0; at < kReach + kQuad; at += kQuad)
-          unpack<kQuad, T>(within(left + at, maps.pitch) ? __ldg(line + at / kQuad) : Quad{},
-                           window + at);
+        maps.load_window<kReach + kQuad>(line, left, window);
 #pragma unroll
         for (int v = 0; v < kShifts; ++v)
 #pragma unroll

@@ -1,10 +1,11 @@
+#include "ops/common/padded_rows.cuh"
 #include "ops/correlation/quads.cuh"
 
 namespace trt_plugins::correlation {
 namespace {
 
 // Narrower maps would grow too much when padded.
-constexpr int kLeastWidth = 6;
+int least_width(int run) { return run * 3 / 2; }
 
 // -1 if no number of steps back from the first shift reaches a multiple of 4.
 int lead_of(const ShiftedAxis& axis) {
@@ -13,60 +14,38 @@ int lead_of(const ShiftedAxis& axis) {
   return -1;
 }
 
-template <class T>
-struct CopyQuad {
-  QuadMaps maps;
-  const T *a, *b;
-  T* copies;
-  int64_t count;
-
-  __device__ void operator()(int64_t index) const {
-    int64_t plane = index;
-    const int x = take(plane, maps.pitch / kQuad) * kQuad, y = take(plane, maps.y.input);
-    const int64_t source = maps.source_row(plane, y) + x * maps.x.stride;
-    float values[2][kQuad];
-#pragma unroll
-    for (int i = 0; i < kQuad; ++i) {
-      const bool inside = x + i < maps.x.input;
-      values[0][i] = inside ? float(a[source + i * maps.x.stride]) : 0;
-      values[1][i] = inside ? float(b[source + i * maps.x.stride]) : 0;
-    }
-    auto* quads = reinterpret_cast<Word<kQuad * sizeof(T)>*>(copies);
-    quads[index] = pack<kQuad, T>(values[0]);
-    quads[count + index] = pack<kQuad, T>(values[1]);
-  }
-};
-
 }  // namespace
 
-std::optional<Pointwise> quad_shape(const Call& call) {
+std::optional<Pointwise> quad_shape(const Call& call, int run) {
   const auto shape = Pointwise::of(call);
-  return shape && shape->x.input >= kLeastWidth && lead_of(shape->x) >= 0 ? shape : std::nullopt;
+  return shape && shape->x.input >= least_width(run) && lead_of(shape->x) >= 0 ? shape
+                                                                               : std::nullopt;
 }
 
-size_t quads_workspace(const Call& call) {
+size_t padded_bytes(const Call& call, int run) {
   const Tensor &a = call.inputs[0], &y = call.outputs[0];
-  const Geometry shape(call);
-  if (shape.y.kernel * shape.x.kernel > 1 || y[3] < kLeastWidth) return 0;
-  return 2 * a[0] * a[1] * std::min(a[2], y[2]) * round_up(std::min(a[3], y[3]), kQuad) *
+  const IntList kernel = call.attributes.list("kernel_shape", 2);
+  if (kernel[0] * kernel[1] > 1 || std::min(a[3], y[3]) < least_width(run)) return 0;
+  return 2 * a[0] * a[1] * std::min(a[2], y[2]) * round_up(std::min(a[3], y[3]), run) *
          size_of(a.type);
 }
 
-QuadMaps prepare_quads(const Call& call) {
+QuadMaps prepare_quads(const Call& call, int run) {
   const Tensor &a = call.inputs[0], &b = call.inputs[1];
-  const Pointwise shape = *quad_shape(call);
-  QuadMaps maps{shape,  round_up(shape.x.input, kQuad), lead_of(shape.x),  a.data,
-                b.data, call.outputs[0].data,           float(shape.scale)};
-  const int quad_bytes = kQuad * size_of(a.type);
+  const Pointwise shape = *quad_shape(call, run);
+  QuadMaps maps{shape,  round_up(shape.x.input, run), lead_of(shape.x),  a.data,
+                b.data, call.outputs[0].data,         float(shape.scale)};
+  const int run_bytes = run * size_of(a.type);
   if (shape.x.stride == 1 && shape.y.stride == 1 && maps.pitch == shape.x.input &&
-      a.aligned(quad_bytes) && b.aligned(quad_bytes))
+      a.aligned(run_bytes) && b.aligned(run_bytes))
     return maps;
+  const PaddedRows rows{a[0] * a[1], shape.y.input,         shape.x.input, maps.pitch,
+                        a.count(2),  a[3] * shape.y.stride, shape.x.stride};
   with_feature_type(call, [&]<class T>(T) {
-    const int64_t elements = a[0] * a[1] * shape.y.input * maps.pitch;
     T* copies = static_cast<T*>(call.launch.workspace);
-    launch_elements(call, CopyQuad<T>{maps, a.as<T>(), b.as<T>(), copies, elements / kQuad});
+    copy_padded<T, 2>(call, rows, {a.as<T>(), b.as<T>()}, copies);
     maps.a = copies;
-    maps.b = copies + elements;
+    maps.b = copies + rows.elements();
   });
   return maps;
 }

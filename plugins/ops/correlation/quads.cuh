@@ -18,12 +18,26 @@ struct QuadMaps : Pointwise {
   float float_scale;
 
   __device__ int pitched_plane() const { return y.input * pitch; }
+
+  // kCount pixels of a row from `column` on, which is where `from` points. Those outside are 0.
+  template <int kCount, class T>
+  __device__ __forceinline__ void load_window(const T* from, int column, float* window) const {
+    using Quad = Word<kQuad * sizeof(T)>;
+#pragma unroll
+    for (int at = 0; at < kCount; at += kQuad)
+      unpack<kQuad, T>(
+          within(column + at, pitch) ? __ldg(reinterpret_cast<const Quad*>(from + at)) : Quad{},
+          window + at);
+  }
 };
 
-// The call's shape if it can be read in quads, whatever its step along x.
-std::optional<Pointwise> quad_shape(const Call& call);
+// In these three, `run` is a multiple of 4: the pixels that a kernel reads at once.
+// The call's shape if it can be read so, whatever its step along x.
+std::optional<Pointwise> quad_shape(const Call& call, int run = kQuad);
 // The inputs themselves where they are aligned, else copies made in the workspace.
-QuadMaps prepare_quads(const Call& call);
-size_t quads_workspace(const Call& call);
+QuadMaps prepare_quads(const Call& call, int run = kQuad);
+size_t padded_bytes(const Call& call, int run);
+
+inline size_t quads_workspace(const Call& call) { return padded_bytes(call, kQuad); }
 
 }  // namespace trt_plugins::correlation

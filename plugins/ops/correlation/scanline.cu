@@ -47,19 +47,14 @@ struct Item {
     if (!within(row, maps.y.input)) return;
     const int left = x + maps.x.first + first_v * kStep - (kStep < 0 ? kAdvance : 0);
     const int64_t start = (slab * maps.channels + first_channel) * maps.pitched_plane();
-    const auto* a =
-        reinterpret_cast<const Quad*>(static_cast<const T*>(maps.a) + start + y * maps.pitch + x);
-    const auto* b = reinterpret_cast<const Quad*>(static_cast<const T*>(maps.b) + start +
-                                                  row * maps.pitch + left);
-    const int advance = channel_step * (maps.pitched_plane() / kQuad);
+    const T* a = static_cast<const T*>(maps.a) + start + y * maps.pitch + x;
+    const T* b = static_cast<const T*>(maps.b) + start + row * maps.pitch + left;
+    const int advance = channel_step * maps.pitched_plane();
 #pragma unroll kUnroll
     for (int c = first_channel; c < maps.channels; c += channel_step, a += advance, b += advance) {
       float pixels[kQuad], window[kSpan];
-      unpack<kQuad, T>(__ldg(a), pixels);
-#pragma unroll
-      for (int at = 0; at < kSpan; at += kQuad)
-        unpack<kQuad, T>(within(left + at, maps.pitch) ? __ldg(b + at / kQuad) : Quad{},
-                         window + at);
+      unpack<kQuad, T>(__ldg(reinterpret_cast<const Quad*>(a)), pixels);
+      maps.load_window<kSpan>(b, left, window);
 #pragma unroll
       for (int v = 0; v < kShifts; ++v)
 #pragma unroll

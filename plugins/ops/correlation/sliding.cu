@@ -8,46 +8,119 @@ namespace {
 constexpr int kThreads = 128, kChannels = 8;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 4) slide_left(const __grid_constant__ QuadMaps maps) {
-  using Quad = Word<kQuad * sizeof(T)>;
+using Quad = Word<kQuad * sizeof(T)>;
+
+// The row and the first pixel of a quad of the padded maps.
+struct Position {
+  int64_t slab;
+  int y, x;
+
+  __device__ Position(const QuadMaps& maps, int64_t quad) : slab(quad) {
+    x = take(slab, maps.pitch / kQuad) * kQuad;
+    y = take(slab, maps.y.input);
+  }
+  __device__ int64_t output_offset(const QuadMaps& maps) const {
+    return maps.output_offset(slab, 0, -maps.lead) + y * maps.x.input + x;
+  }
+};
+
+template <class T>
+struct AlignedWriter {
+  T* to;
+  int plane;
+  bool exists;
+
+  __device__ explicit AlignedWriter(const QuadMaps& maps, const Position& own)
+      : to(static_cast<T*>(maps.output) + own.output_offset(maps)),
+        plane(maps.plane()),
+        exists(own.slab < maps.slabs) {}
+
+  __device__ void write_next(Quad<T> quad, bool wanted) {
+    if (exists && wanted) __stcs(reinterpret_cast<Quad<T>*>(to), quad);
+    to = advanced(to, 1, plane);
+  }
+};
+
+// Where rows are not aligned, a warp trades pixels so that adjacent lanes write adjacent ones.
+template <class T>
+struct TradingWriter {
+  T* to[kQuad];
+  int plane;
+  bool exists[kQuad];
+
+  __device__ explicit TradingWriter(const QuadMaps& maps, const Position& own)
+      : plane(maps.plane()) {
+    const int lane = threadIdx.x % kWarp, valid = own.slab < maps.slabs ? maps.x.input - own.x : 0;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      const int owner = (i * kWarp + lane) / kQuad;
+      to[i] = static_cast<T*>(maps.output) + lane % kQuad +
+              __shfl_sync(kWholeWarp, own.output_offset(maps), owner);
+      exists[i] = lane % kQuad < __shfl_sync(kWholeWarp, valid, owner);
+    }
+  }
+
+  __device__ void write_next(Quad<T> quad, bool wanted) {
+    __shared__ Quad<T> quads[kThreads / kWarp][kWarp];
+    const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    __syncwarp();
+    quads[warp][lane] = quad;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      T pixel;
+      memcpy(&pixel, reinterpret_cast<const T*>(quads[warp]) + i * kWarp + lane, sizeof pixel);
+      if (exists[i] && wanted) *to[i] = pixel;
+      to[i] = advanced(to[i], 1, plane);
+    }
+  }
+};
+
+template <class T, class Writer>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
+    slide_left(const __grid_constant__ QuadMaps maps) {
+  using Packed = Quad<T>[kChannels];
   using Quads = float[kChannels][kQuad];
-  int64_t slab = thread_index();
-  const int x = take(slab, maps.pitch / kQuad) * kQuad, y = take(slab, maps.y.input);
-  if (slab >= maps.slabs) return;
-  const int quads = maps.pitched_plane() / kQuad, plane = maps.plane(), valid = maps.x.input - x;
-  const int64_t row = slab * maps.channels * quads + y * (maps.pitch / kQuad);
-  const auto load = [&](const void* map, int column, Quads& values) {
-    const Quad* from = static_cast<const Quad*>(map) + row + column / kQuad;
-    const int channels = within(column, maps.pitch) ? maps.channels : 0;
+  const Position own(maps, thread_index());
+  const int plane = maps.pitched_plane();
+  const int64_t row = own.slab * maps.channels * plane + own.y * maps.pitch;
+  const auto load = [&](const void* map, int column, Packed& quads) {
+    const T* from = static_cast<const T*>(map) + row + column;
+    const int channels = own.slab < maps.slabs && within(column, maps.pitch) ? maps.channels : 0;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c)
-      unpack<kQuad, T>(c < channels ? __ldg(from + c * quads) : Quad{}, values[c]);
+      quads[c] = c < channels ? __ldg(reinterpret_cast<const Quad<T>*>(advanced(from, c, plane)))
+                              : Quad<T>{};
+  };
+  const auto widen_all = [](const Packed& quads, Quads& values) {
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) unpack<kQuad, T>(quads[c], values[c]);
   };
 
+  int v = -maps.lead, column = own.x + maps.x.first + maps.lead;
+  Packed of_a, first, next;
+  load(maps.a, own.x, of_a);
+  load(maps.b, column, first);
+  load(maps.b, column -= kQuad, next);
+  Writer writer(maps, own);
   Quads a, even, odd;
-  int v = -maps.lead, column = x + maps.x.first + maps.lead;
-  load(maps.a, x, a);
-  load(maps.b, column, even);
-  T* output = static_cast<T*>(maps.output) + maps.output_offset(slab, 0, v) + y * maps.x.input + x;
-  const bool whole = maps.pitch == maps.x.input && is_aligned<kQuad>(output);
+  widen_all(of_a, a);
+  widen_all(first, even);
   const auto step = [&](const Quads& right, Quads& left) {
-    load(maps.b, column -= kQuad, left);
+    widen_all(next, left);
+    float sums[kQuad][kQuad] = {};
 #pragma unroll
-    for (int shift = 0; shift < kQuad; ++shift, ++v, output += plane) {
-      float sums[kQuad] = {};
+    for (int at = 0; at < kQuad * kQuad; ++at) {
+      const int shift = at / kQuad, i = at % kQuad;
 #pragma unroll
-      for (int i = 0; i < kQuad; ++i) {
-#pragma unroll
-        for (int c = 0; c < kChannels; ++c)
-          sums[i] += a[c][i] * (i < shift ? left : right)[c][(i - shift + kQuad) % kQuad];
-        sums[i] *= maps.float_scale;
-      }
-      if (!within(v, maps.x.shifts)) continue;
-      if (whole)
-        store_aligned<kQuad>(output, sums);
-      else
-        store_run<kQuad>(output, valid, sums);
+      for (int c = 0; c < kChannels; ++c)
+        sums[shift][i] += a[c][i] * (i < shift ? left : right)[c][(i - shift + kQuad) % kQuad];
+      sums[shift][i] *= maps.float_scale;
     }
+    load(maps.b, column -= kQuad, next);
+#pragma unroll
+    for (const auto& quad : sums)
+      writer.write_next(pack<kQuad, T>(quad), within(v++, maps.x.shifts));
   };
   while (v < maps.x.shifts) {
     step(even, odd);
@@ -65,7 +138,9 @@ void run(const Call& call) {
   const QuadMaps maps = prepare_quads(call);
   const int64_t items = maps.slabs * maps.y.input * (maps.pitch / kQuad);
   with_feature_type(call, [&]<class T>(T) {
-    launch(slide_left<T>, call, {ceil_div(items, kThreads), kThreads}, maps);
+    const bool aligned = maps.pitch == maps.x.input && call.outputs[0].aligned(sizeof(Quad<T>));
+    launch(aligned ? slide_left<T, AlignedWriter<T>> : slide_left<T, TradingWriter<T>>, call,
+           {ceil_div(items, kThreads), kThreads}, maps);
   });
 }
 

@@ -9,6 +9,6 @@ Convolution geometry(const Call& call);
 template <class T>
 using Plain = PlainConvolution<T, true, geometry>;
 
-extern const Kernel kCudaDepthwise, kCudaPlain;
+extern const Kernel kCudaDepthwise, kCudaBlocksMma, kCudaFewOutputsMma, kCudaPlain;
 
 }  // namespace trt_plugins::deconv

@@ -1,6 +1,6 @@
 // Depthwise upsampling is bound by its stores. A thread computes a few rows of one 16-byte vector
 // of outputs from inputs that it loads itself; with the geometry fixed, every index is a constant.
-#include "ops/common/vector.cuh"
+#include "ops/deconv/activated.cuh"
 #include "ops/deconv/deconv.h"
 
 namespace trt_plugins::deconv {
@@ -24,6 +24,12 @@ struct Square {
   }
 };
 
+// An item is a thread's outputs.
+struct Items {
+  Divisor across, down, channels;
+  int count;
+};
+
 // Calls body with the geometry if it is one of the usual ones, and says whether it is.
 template <class Body>
 bool with_square(const Window& window, Body body) {
@@ -34,31 +40,45 @@ bool with_square(const Window& window, Body body) {
          attempt(Square<2, 2, 0>{}) || attempt(Square<8, 4, 2>{});
 }
 
-template <class T, class S>
+// With kAligned, the inputs under a thread's outputs are one aligned vector, as each row of those
+// is.
+template <class T, class S, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    upsample(Axis along_y, Axis along_x, int channels, int64_t planes, Activation activation,
+    upsample(Axis along_y, Axis along_x, Items items, Activation activation,
              ConvolutionBuffers<T> buffers) {
-  constexpr int kColumns = kPerVector<T>;
-  int64_t plane = thread_index();
-  const int left = take(plane, ceil_div(along_x.output, kColumns)) * kColumns;
-  const int top = take(plane, ceil_div(along_y.output, kRows)) * kRows;
-  if (plane >= planes) return;
-  const int channel = plane % channels;
+  constexpr int kColumns = kPerVector<T>, kUnder = kColumns / S::kStride,
+                kTaps = S::kKernel * S::kKernel;
+  if (thread_index() >= items.count) return;
+  int sample = thread_index();
+  const int left = take(sample, items.across) * kColumns, top = take(sample, items.down) * kRows;
+  const int64_t plane = sample;
+  const int channel = take(sample, items.channels);
 
-  float inputs[S::inputs(kRows)][S::inputs(kColumns)];
+  T loaded[S::inputs(kRows)][S::inputs(kColumns)];
   const int first_y = top / S::kStride + S::kFirst, first_x = left / S::kStride + S::kFirst;
   const T* from = buffers.x + (plane * along_y.input + first_y) * along_x.input + first_x;
 #pragma unroll
-  for (int y = 0; y < S::inputs(kRows); ++y, from += along_x.input)
-#pragma unroll
-    for (int x = 0; x < S::inputs(kColumns); ++x) {
-      const bool inside = within(first_y + y, along_y.input) && within(first_x + x, along_x.input);
-      inputs[y][x] = inside ? float(__ldg(from + x)) : 0;
+  for (int y = 0; y < S::inputs(kRows); ++y, from += along_x.input) {
+    const bool has_row = within(first_y + y, along_y.input);
+    if constexpr (kAligned) {
+      using Under = Word<kUnder * sizeof(T)>;
+      const Under under =
+          has_row ? __ldg(reinterpret_cast<const Under*>(from - S::kFirst)) : Under{};
+      memcpy(loaded[y] - S::kFirst, &under, sizeof under);
     }
-  float weights[S::kKernel * S::kKernel];
-  const T* kernel = buffers.weight + channel * S::kKernel * S::kKernel;
 #pragma unroll
-  for (int tap = 0; tap < S::kKernel * S::kKernel; ++tap) weights[tap] = float(__ldg(kernel + tap));
+    for (int x = 0; x < S::inputs(kColumns); ++x)
+      if (!kAligned || !within(x + S::kFirst, kUnder))
+        loaded[y][x] = has_row && within(first_x + x, along_x.input) ? __ldg(from + x) : T(0.0f);
+  }
+  float weights[kTaps];
+  const T* kernel = buffers.weight + channel * kTaps;
+#pragma unroll
+  for (int tap = 0; tap < kTaps; tap += kTaps % kColumns == 0 && kAligned ? kColumns : 1)
+    if constexpr (kTaps % kColumns == 0 && kAligned)
+      load_aligned<kColumns>(kernel + tap, weights + tap);
+    else
+      weights[tap] = float(__ldg(kernel + tap));
   const float bias = buffers.bias_of(channel);
 
   T* to = buffers.y + (plane * along_y.output + top) * along_x.output + left;
@@ -73,28 +93,44 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
         for (int x = 0; x < S::inputs(kColumns); ++x)
           if (within(S::tap(row, y), S::kKernel) && within(S::tap(column, x), S::kKernel))
-            sum += inputs[y][x] * weights[S::tap(row, y) * S::kKernel + S::tap(column, x)];
-      sums[column] = activate(sum, activation);
+            sum += float(loaded[y][x]) * weights[S::tap(row, y) * S::kKernel + S::tap(column, x)];
+      sums[column] = kAligned ? sum : activate(sum, activation);
     }
-    if (top + row < along_y.output) store_run<kColumns>(to, along_x.output - left, sums);
+    if (top + row >= along_y.output) return;
+    if constexpr (kAligned)
+      __stcs(reinterpret_cast<uint4*>(to), pack_activated<T>(sums, activation));
+    else
+      store_run<kColumns>(to, along_x.output - left, sums);
   }
+}
+
+int64_t count_items(const Call& call, const Convolution& shape) {
+  return int64_t{shape.batch} * shape.groups * ceil_div(shape.window.y().output, kRows) *
+         ceil_div(shape.window.x().output, 16 / size_of(call.type()));
 }
 
 bool applies(const Call& call) {
   const Convolution shape = geometry(call);
   return shape.window.rank == 2 && shape.in_channels == 1 && shape.out_channels == 1 &&
-         shape.window.outputs < kMaxTunedOffset && with_square(shape.window, [](auto) {});
+         shape.window.outputs < kMaxTunedOffset && count_items(call, shape) < kMaxTunedOffset &&
+         with_square(shape.window, [](auto) {});
 }
 
 void run(const Call& call) {
   const Convolution shape = geometry(call);
   const Axis &y = shape.window.y(), &x = shape.window.x();
-  const int64_t planes = int64_t{shape.batch} * shape.groups;
+  const int columns = 16 / size_of(call.type());
+  const bool aligned = x.output % columns == 0 && x.output <= x.input * x.stride &&
+                       x.input * x.stride % columns == 0 && call.inputs[0].aligned(16) &&
+                       call.inputs[1].aligned(16) && call.outputs[0].aligned(16);
+
+  const Items items{ceil_div(x.output, columns), ceil_div(y.output, kRows), shape.groups,
+                    int(count_items(call, shape))};
   with_feature_type(call, [&]<class T>(T) {
     with_square(shape.window, [&]<class S>(S) {
-      const int64_t items = planes * ceil_div(y.output, kRows) * ceil_div(x.output, kPerVector<T>);
-      launch(upsample<T, S>, call, {ceil_div(items, kThreads), kThreads}, y, x, shape.groups,
-             planes, shape.activation, ConvolutionBuffers<T>(call));
+      launch(aligned ? upsample<T, S, true> : upsample<T, S, false>, call,
+             {ceil_div(items.count, kThreads), kThreads}, y, x, items, shape.activation,
+             ConvolutionBuffers<T>(call));
     });
   });
 }

@@ -54,7 +54,8 @@ std::vector<Op> describe() {
            .outputs = {{"y"}},
            .shape_rule = shape_rule,
            .cpu = {&kFlatCpu<geometry>, &kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kCudaDepthwise, &kFlatCuda<geometry>, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma,
+                                &kFlatCuda<geometry>, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::deconv

@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kWindows = 2, kRows = 2;
 
-template <class T>
+// With kAligned, the input's rows are whole, aligned runs of two windows.
+template <class T, bool kAligned>
 struct Halve : Plain<T> {
   explicit Halve(const Call& call) : Plain<T>(call) {
     this->count = this->planes * ceil_div(this->window.y().output, kRows) *
@@ -22,11 +23,19 @@ struct Halve : Plain<T> {
     const int windows = along_x.output - left, rows = along_y.output - top;
     const int corner = 2 * (top * along_x.input + left);
     const T* from = this->x + plane * this->window.inputs + corner;
-    float values[2 * kRows][2 * kWindows];
+    // Every load comes before the first conversion, which waits for its load.
+    using Run = Word<2 * kWindows * sizeof(T)>;
+    T values[2 * kRows][2 * kWindows];
 #pragma unroll
-    for (int row = 0; row < 2 * kRows; ++row)
-      load_run<2 * kWindows>(from + row * along_x.input, row / 2 < rows ? 2 * windows : 0,
-                             values[row]);
+    for (int row = 0; row < 2 * kRows; ++row, from += row / 2 < rows ? along_x.input : 0) {
+      if constexpr (kAligned) {
+        const Run run = __ldg(reinterpret_cast<const Run*>(from));
+        memcpy(values[row], &run, sizeof run);
+      }
+#pragma unroll
+      for (int i = 0; !kAligned && i < 2 * kWindows; ++i)
+        values[row][i] = __ldg(from + (i / 2 < windows ? i : 0));
+    }
 
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -62,6 +71,16 @@ struct Halve : Plain<T> {
   }
 };
 
+void run(const Call& call) {
+  const Tensor& x = call.inputs[0];
+  with_feature_type(call, [&]<class T>(T) {
+    if (x[3] % (2 * kWindows) == 0 && x.aligned(2 * kWindows * sizeof(T)))
+      launch_elements(call, Halve<T, true>(call));
+    else
+      launch_elements(call, Halve<T, false>(call));
+  });
+}
+
 bool applies(const Call& call) {
   const Geometry shape(call);
   const auto halves = [](const Axis& axis) {
@@ -74,6 +93,6 @@ bool applies(const Call& call) {
 
 }  // namespace
 
-const Kernel kCudaHalving{"halving", run_elements_on_cuda<Halve>, applies};
+const Kernel kCudaHalving{"halving", run, applies};
 
 }  // namespace trt_plugins::pool

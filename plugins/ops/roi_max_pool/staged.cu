@@ -1,28 +1,42 @@
-// Boxes overlap, so every feature is read many times. A block holds one whole plane of a few
-// channels in shared memory, as a 16-byte vector per pixel, and gives each thread a bin at a time.
+// Boxes overlap, so every feature is read many times. A block holds a plane of a few channels in
+// shared memory, as a 16-byte vector per pixel, and each thread takes the same bin of box after
+// box. A second plane holds the maxima of 2 x 2 pixels, which cover a larger bin in a quarter of
+// the reads. A map that does not fit is taken in bands of rows.
 #include "ops/common/vector.cuh"
 #include "ops/roi_max_pool/roi_max_pool.h"
 
 namespace trt_plugins::roi_max_pool {
 namespace {
 
-constexpr int kThreads = 512, kBlocksPerMultiprocessor = 3;
-// Boxes are taken in rounds, whose bin edges are worked out once.
-constexpr int kRoundBoxes = 128, kRoundEdges = 1792, kMostBinsPerAxis = 64;
+constexpr int kThreads = 1024, kLeastRowsForSquares = 16;
+// Boxes are taken in rounds, whose bin edges are worked out once. This much is kept for them.
+constexpr int kLeastRoundBytes = 16 << 10;
 
-struct Round {
-  int count;
-  // ~box for a box of no image, whose bins are all empty.
-  int boxes[kRoundBoxes];
-  ushort2 edges[kRoundEdges];
+// A bin's rows or columns in the band, in bytes: the first, and from it to the last. The latter is
+// negative if there are none.
+struct alignas(8) Edge {
+  int first, reach;
 };
+
+// A round lists for each box a Header, then the edges of its rows and of its columns.
+struct alignas(8) Header {
+  int box;
+  bool has_image;
+};
+static_assert(sizeof(Header) == sizeof(Edge));
+
+// A box's outputs of a block's channels are contiguous. Where they are whole vectors, threads trade
+// values through two alternating buffers to write them as such: unaligned stores are half as fast.
+enum class Writing { Vectors, Elements, Bands };
+constexpr int kValuesPerTrade = 8;
 
 struct Split {
-  int vectors, boxes, chunks, round_boxes;
-  SmallDivisor bins, bins_x, edges;
+  int vectors, boxes, chunks, round_boxes, band_rows;
+  // In bytes: a row, a box's list, and where the squares (0 if none), the trade and the lists
+  // start.
+  int pitch, record, to_squares, to_trade, to_list;
+  Divisor edges;
 };
-
-size_t shared_bytes(const Geometry& shape) { return shape.plane() * sizeof(uint4) + sizeof(Round); }
 
 // Like fmaxf, these skip NaN.
 template <class T>
@@ -35,110 +49,276 @@ __device__ unsigned maximum(unsigned a, unsigned b) {
 }
 
 template <class T>
+__device__ uint4 maximum(uint4 a, uint4 b) {
+  return {maximum<T>(a.x, b.x), maximum<T>(a.y, b.y), maximum<T>(a.z, b.z), maximum<T>(a.w, b.w)};
+}
+
+template <class T>
 struct Channels {
   T at[kPerVector<T>];
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    pool_bins(Geometry shape, Split split, const T* __restrict__ x, T* __restrict__ output) {
-  constexpr int kChannels = kPerVector<T>;
-  const int plane = shape.plane(), bins = shape.bins(), edges = split.edges.value;
-  uint4* staged = dynamic_shared<uint4>();
-  Round& round = *reinterpret_cast<Round*>(staged + plane);
+__device__ __forceinline__ uint4 gather(const T* first, int step, int channels) {
+  Channels<T> values;
+#pragma unroll
+  for (int c = 0; c < kPerVector<T>; ++c)
+    values.at[c] = c < channels ? *advanced(first, c, step) : T(0.0f);
+  return bits_as<uint4>(values);
+}
 
+template <class T>
+__device__ __forceinline__ void scatter(T* first, int step, int channels, uint4 vector) {
+  const auto values = bits_as<Channels<T>>(vector);
+  if (channels >= kPerVector<T>) {
+#pragma unroll
+    for (int c = 0; c < kPerVector<T>; ++c) *advanced(first, c, step) = values.at[c];
+    return;
+  }
+#pragma unroll
+  for (int c = 0; c < kPerVector<T>; ++c, first += step)
+    if (c < channels) *first = values.at[c];
+}
+
+template <class Value>
+__device__ __forceinline__ Value& shared_at(int bytes) {
+  return *reinterpret_cast<Value*>(dynamic_shared<char>() + bytes);
+}
+
+// Staged values are at least the search's own first value, and so never NaN.
+template <class T>
+__device__ __forceinline__ void stage(const Geometry& shape, const Split& split, const T* x,
+                                      int channels, int rows) {
+  const float lowest[] = {-FLT_MAX, -FLT_MAX};
+  const unsigned start = pack<kPerVector<T> / 4, T>(lowest);
+  const int width = shape.width, count = rows * width;
+  uint4 *pixels = dynamic_shared<uint4>(), *squares = &shared_at<uint4>(split.to_squares);
+#pragma unroll 3
+  for (int at = threadIdx.x; at < count; at += kThreads)
+    pixels[at] =
+        maximum<T>(gather(x + at, shape.plane(), channels), uint4{start, start, start, start});
+  __syncthreads();
+  for (int at = threadIdx.x; split.to_squares && at + width + 1 < count; at += kThreads)
+    squares[at] = maximum<T>(maximum<T>(pixels[at], pixels[at + 1]),
+                             maximum<T>(pixels[at + width], pixels[at + width + 1]));
+}
+
+// The rows of the map that are staged.
+struct Band {
+  int top, bottom;
+
+  // The first band takes every box, since it also writes the empty bins.
+  __device__ bool takes(const Geometry& shape, int box) const {
+    return top == 0 || (shape.sample_of(box) >= 0 && shape.rows(box, 0).begin < bottom &&
+                        shape.rows(box, shape.bins_y - 1).end > top);
+  }
+};
+
+__device__ __forceinline__ Edge edge_of(const Geometry& shape, const Split& split, Band band,
+                                        int box, int number) {
+  const bool of_rows = number < shape.bins_y;
+  Span span =
+      shape.span(box, of_rows ? 2 : 1, of_rows ? number : number - shape.bins_y,
+                 of_rows ? shape.bins_y : shape.bins_x, of_rows ? shape.height : shape.width);
+  if (of_rows)
+    span = {clamp(span.begin, band.top, band.bottom) - band.top,
+            clamp(span.end, band.top, band.bottom) - band.top};
+  const int unit = of_rows ? split.pitch : sizeof(uint4);
+  return {span.begin * unit, (span.end - span.begin - 1) * unit};
+}
+
+// The last read along each axis is moved back to end where the bin does.
+template <class T>
+__device__ __forceinline__ uint4 search(const Split& split, Edge rows, Edge columns) {
+  if ((rows.reach | columns.reach) < 0) return {};
+  int first = rows.first + columns.first, down = split.pitch, across = sizeof(uint4);
+  if (split.to_squares && min(rows.reach, columns.reach) > 0) {
+    first += split.to_squares;
+    rows.reach -= down;
+    columns.reach -= across;
+    down *= 2;
+    across *= 2;
+  }
+  const auto search_row = [&](int at) {
+    const int last = at + columns.reach;
+    uint4 best = shared_at<uint4>(last);
+#pragma unroll 1
+    for (; at < last; at += across) best = maximum<T>(best, shared_at<uint4>(at));
+    return best;
+  };
+  const int last = first + rows.reach;
+  uint4 best = search_row(last);
+#pragma unroll 1
+  for (; first < last; first += down) best = maximum<T>(best, search_row(first));
+  return best;
+}
+
+// The boxes that are listed from the byte `first` to `end`, and a thread's place among their bins.
+struct Round {
+  int first, end, advance;
+  int bins, bin, bin_y, own, to_rows, to_columns;
+
+  __device__ Round(const Geometry& shape, const Split& split, int count)
+      : first(split.to_list),
+        end(first + count * split.record),
+        advance(kThreads / shape.bins() * split.record),
+        bins(shape.bins()),
+        bin(threadIdx.x % bins),
+        bin_y(bin / shape.bins_x),
+        own(threadIdx.x / bins * split.record),
+        to_rows((1 + bin_y) * sizeof(Edge)),
+        to_columns((1 + shape.bins_y + bin % shape.bins_x) * sizeof(Edge)) {
+    if (own >= advance) own = end;
+  }
+};
+
+template <class T>
+__device__ __forceinline__ void pool_to_vectors(const Geometry& shape, const Split& split,
+                                                const Round& round, T* output) {
+  constexpr int kBatch = kValuesPerTrade / kPerVector<T>, kBuffer = kThreads * sizeof(uint4);
+  int traded = split.to_trade + (threadIdx.x - round.bin) * sizeof(uint4),
+      to_other = kBatch * kBuffer;
+  output += round.bin * kPerVector<T>;
+  for (int first = round.first; first < round.end; first += kBatch * round.advance) {
+#pragma unroll
+    for (int turn = 0; turn < kBatch; ++turn) {
+      const int at = first + turn * round.advance + round.own;
+      if (at >= round.end) break;
+      const auto values = bits_as<Channels<T>>(search<T>(split, shared_at<Edge>(at + round.to_rows),
+                                                         shared_at<Edge>(at + round.to_columns)));
+#pragma unroll
+      for (int c = 0; c < kPerVector<T>; ++c)
+        shared_at<T>(traded + turn * kBuffer + (c * round.bins + round.bin) * sizeof(T)) =
+            values.at[c];
+    }
+    __syncthreads();
+#pragma unroll
+    for (int turn = 0; turn < kBatch; ++turn)
+      if (const int at = first + turn * round.advance + round.own; at < round.end)
+        __stcs(reinterpret_cast<uint4*>(
+                   advanced(output, shared_at<Header>(at).box, shape.channels * round.bins)),
+               shared_at<uint4>(traded + turn * kBuffer + round.bin * sizeof(uint4)));
+    traded += to_other;
+    to_other = -to_other;
+  }
+}
+
+template <class T, bool kBanded>
+__device__ __forceinline__ void pool_to_elements(const Geometry& shape, const Split& split,
+                                                 const Round& round, Band band, int channels,
+                                                 T* output) {
+  for (int at = round.first + round.own; at < round.end; at += round.advance) {
+    const Edge rows = shared_at<Edge>(at + round.to_rows),
+               columns = shared_at<Edge>(at + round.to_columns);
+    const int box = shared_at<Header>(at).box;
+    T* to = advanced(output + round.bin, box, shape.channels * round.bins);
+    uint4 best = search<T>(split, rows, columns);
+    if constexpr (kBanded) {
+      const bool empty = (rows.reach | columns.reach) < 0;
+      if (empty && (band.top > 0 || (columns.reach >= 0 && !shape.rows(box, round.bin_y).empty())))
+        continue;
+      // A bin that began in an earlier band has its maximum so far in the output.
+      if (band.top > 0 && rows.first == 0 && shape.rows(box, round.bin_y).begin < band.top)
+        best = maximum<T>(best, gather<T>(to, round.bins, channels));
+    }
+    scatter(to, round.bins, channels, best);
+  }
+}
+
+template <class T, Writing kWriting>
+__global__ void __launch_bounds__(kThreads, 1)
+    pool_bins(const __grid_constant__ Geometry shape, const __grid_constant__ Split split,
+              const T* __restrict__ x, T* output) {
   int sample = blockIdx.x;
-  const int first_channel = take(sample, split.vectors) * kChannels;
+  const int first_channel = take(sample, split.vectors) * kPerVector<T>;
   const int first_box = take(sample, split.chunks) * split.boxes;
   const int end_box = min(first_box + split.boxes, shape.box_count);
-  const int channels = min(kChannels, shape.channels - first_channel);
+  const int channels = shape.channels - first_channel;
+  x += (int64_t{sample} * shape.channels + first_channel) * shape.plane();
+  const int list = split.to_list;
+  int& listed = shared_at<int>(list + split.round_boxes * split.record);
 
-  x += (int64_t{sample} * shape.channels + first_channel) * plane;
-#pragma unroll 2
-  for (int pixel = threadIdx.x; pixel < plane; pixel += kThreads) {
-    Channels<T> values;
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) values.at[c] = x[min(c, channels - 1) * plane + pixel];
-    staged[pixel] = bits_as<uint4>(values);
+  for (int top = 0; top < (kWriting == Writing::Bands ? shape.height : 1); top += split.band_rows) {
+    const Band band{top, min(top + split.band_rows, shape.height)};
+    for (int first = first_box; first < end_box; first += split.round_boxes) {
+      if (threadIdx.x == 0) listed = 0;
+      const int box = first + threadIdx.x;
+      const bool exists = threadIdx.x < split.round_boxes && box < end_box;
+      const int owner = exists ? shape.sample_of(box) : 0;
+      if (first == first_box)
+        stage(shape, split, x + top * shape.width, channels, band.bottom - top);
+      else
+        __syncthreads();
+      // A box of no image has only empty bins, which the first image's blocks write.
+      if (exists && max(owner, 0) == sample && band.takes(shape, box))
+        shared_at<Header>(list + atomicAdd(&listed, 1) * split.record) = {box, owner >= 0};
+      __syncthreads();
+      const int count = listed;
+      for (int at = threadIdx.x; at < count * split.edges.value; at += kThreads) {
+        int slot = at;
+        const int number = take(slot, split.edges), record = list + slot * split.record;
+        const Header header = shared_at<Header>(record);
+        shared_at<Edge>(record + (1 + number) * sizeof(Edge)) =
+            header.has_image ? edge_of(shape, split, band, header.box, number) : Edge{0, -1};
+      }
+      __syncthreads();
+      const Round round(shape, split, count);
+      if constexpr (kWriting == Writing::Vectors)
+        pool_to_vectors<T>(shape, split, round, output + first_channel * shape.bins());
+      else
+        pool_to_elements<T, kWriting == Writing::Bands>(shape, split, round, band, channels,
+                                                        output + first_channel * shape.bins());
+      __syncthreads();
+    }
   }
-  const float lowest[] = {-FLT_MAX, -FLT_MAX};
-  const unsigned start = pack<kChannels / 4, T>(lowest);
+}
 
-  for (int first = first_box; first < end_box; first += split.round_boxes) {
-    if (threadIdx.x == 0) round.count = 0;
-    __syncthreads();
-    if (const int box = first + threadIdx.x; threadIdx.x < split.round_boxes && box < end_box) {
-      const int owner = shape.sample_of(box);
-      if (max(owner, 0) == sample) round.boxes[atomicAdd(&round.count, 1)] = owner < 0 ? ~box : box;
-    }
-    __syncthreads();
-    const int count = round.count;
-    for (int at = threadIdx.x; at < count * edges; at += kThreads) {
-      int slot = at;
-      const int edge = split.edges.take(slot), box = round.boxes[slot];
-      const Span span = box < 0               ? Span{}
-                        : edge < shape.bins_y ? shape.rows(box, edge)
-                                              : shape.columns(box, edge - shape.bins_y);
-      round.edges[at] = make_ushort2(span.begin, span.end);
-    }
-    __syncthreads();
-
-    for (int item = threadIdx.x; item < count * bins; item += kThreads) {
-      int slot = item;
-      const int bin = split.bins.take(slot);
-      int bin_y = bin;
-      const int bin_x = split.bins_x.take(bin_y);
-      const ushort2 rows = round.edges[slot * edges + bin_y];
-      const ushort2 columns = round.edges[slot * edges + shape.bins_y + bin_x];
-      const unsigned initial = rows.x < rows.y && columns.x < columns.y ? start : 0;
-      uint4 best{initial, initial, initial, initial};
-#pragma unroll 1
-      for (int row = rows.x * shape.width; row < rows.y * shape.width; row += shape.width)
-#pragma unroll 1
-        for (int at = row + columns.x; at < row + columns.y; ++at) {
-          const uint4 value = staged[at];
-          best = {maximum<T>(best.x, value.x), maximum<T>(best.y, value.y),
-                  maximum<T>(best.z, value.z), maximum<T>(best.w, value.w)};
-        }
-      const int box = round.boxes[slot];
-      T* to = output + (int64_t{max(box, ~box)} * shape.channels + first_channel) * bins + bin;
-      const auto values = bits_as<Channels<T>>(best);
-#pragma unroll
-      for (int c = 0; c < kChannels; ++c)
-        if (c < channels) to[c * bins] = values.at[c];
-    }
-    __syncthreads();
-  }
+int most_rows(const Geometry& shape) {
+  return (device_limits().shared_bytes - kLeastRoundBytes) / sizeof(uint4) / shape.width;
 }
 
 bool applies(const Call& call) {
   const Geometry shape(call);
-  return shared_bytes(shape) <= device_limits().shared_bytes && shape.plane() <= UINT16_MAX &&
-         std::max(shape.bins_y, shape.bins_x) <= kMostBinsPerAxis &&
-         std::max(shape.box_count, shape.channels) < kMaxTunedOffset;
+  return most_rows(shape) > 0 && shape.bins() <= kThreads &&
+         std::max<int64_t>({shape.box_count, call.outputs[0].count(1), shape.plane()}) <
+             kMaxTunedOffset / sizeof(float);
 }
 
 void run(const Call& call) {
   const Geometry shape(call);
-  const size_t shared = shared_bytes(shape);
-  const int resident =
-      std::min<int>(kBlocksPerMultiprocessor, device_limits().shared_bytes / shared);
-  const int edges = shape.bins_y + shape.bins_x;
+  const int rows = most_rows(shape), edges = shape.bins_y + shape.bins_x;
+  // Squares halve the room for rows, which is not worth a map's second band.
+  const bool has_squares =
+      2 * shape.height <= rows || (shape.height > rows && rows >= kLeastRowsForSquares);
+  const int bands = ceil_div(shape.height, has_squares ? rows / 2 : rows);
+  const int band_rows = ceil_div(shape.height, bands), pitch = shape.width * sizeof(uint4);
+  const int to_squares = has_squares ? band_rows * pitch : 0,
+            record = sizeof(Header) + edges * sizeof(Edge);
+  const int to_trade = to_squares + band_rows * pitch,
+            trade_bytes = 2 * kThreads * kValuesPerTrade * size_of(call.type());
+  const bool trades = bands == 1 && shape.channels * size_of(call.type()) % sizeof(uint4) == 0 &&
+                      call.outputs[0].aligned(16) &&
+                      to_trade + trade_bytes + kLeastRoundBytes <= device_limits().shared_bytes;
+  const int to_list = to_trade + (trades ? trade_bytes : 0);
+  const size_t fixed_bytes = to_list + sizeof(int);
   with_feature_type(call, [&]<class T>(T) {
     const int vectors = ceil_div(shape.channels, kPerVector<T>);
     const int64_t planes = int64_t{vectors} * shape.batch;
-    // Staging a pixel costs about half as much as pooling a bin.
-    const int staging_cost = shape.plane() * shape.batch / (2 * shape.bins()) + 1;
-    const int boxes = items_per_block(shape.box_count, 1, planes, resident, staging_cost);
-    const Split split{vectors,
-                      boxes,
-                      ceil_div(shape.box_count, boxes),
-                      std::min(kRoundBoxes, kRoundEdges / edges),
-                      SmallDivisor(shape.bins()),
-                      SmallDivisor(shape.bins_x),
-                      SmallDivisor(edges)};
-    launch(pool_bins<T>, call, {planes * split.chunks, kThreads, shared}, shape, split,
-           call.inputs[0].as<T>(), call.outputs[0].as<T>());
+    // Staging a pixel costs about as much as pooling a bin.
+    const int staging_cost =
+        std::min(shape.plane() * shape.batch / shape.bins() + 1, kMaxTunedOffset);
+    const int boxes = items_per_block(shape.box_count, 1, planes, 1, staging_cost);
+    const int round_boxes =
+        std::min({boxes, kThreads, int(device_limits().shared_bytes - fixed_bytes) / record});
+    const Split split{vectors,     boxes,      ceil_div(shape.box_count, boxes),
+                      round_boxes, band_rows,  pitch,
+                      record,      to_squares, to_trade,
+                      to_list,     edges};
+    launch(trades      ? pool_bins<T, Writing::Vectors>
+           : bands > 1 ? pool_bins<T, Writing::Bands>
+                       : pool_bins<T, Writing::Elements>,
+           call, {planes * split.chunks, kThreads, fixed_bytes + round_boxes * record}, shape,
+           split, call.inputs[0].as<T>(), call.outputs[0].as<T>());
   });
 }
 

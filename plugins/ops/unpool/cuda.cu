@@ -75,7 +75,7 @@ struct WriteWindows {
     const int top = take(plane, ceil_div(output_height, 2 * kRows)) * kRows;
     const int64_t start = plane * output_height * output_width;
     const bool whole = shape.regions == 1;
-    float values[kRows][kWindows];
+    T values[kRows][kWindows];
     int64_t targets[kRows][kWindows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
@@ -83,7 +83,7 @@ struct WriteWindows {
       for (int at = 0; at < kWindows; ++at) {
         const bool exists = top + row < height && left + at < width;
         const int64_t source = (plane * height + top + row) * width + left + at;
-        values[row][at] = exists ? float(__ldg(x + source)) : 0;
+        values[row][at] = exists ? __ldg(x + source) : T(0.0f);
         targets[row][at] = exists ? __ldg(indices + source) : -1;
       }
 #pragma unroll
@@ -97,7 +97,7 @@ struct WriteWindows {
         for (int tap = 0; tap < 4; ++tap) {
           const int cell = corner + tap / 2 * output_width + 2 * at + tap % 2;
           const bool hit = targets[row][at] == (whole ? start : 0) + cell;
-          results[tap / 2][2 * at + tap % 2] = hit ? values[row][at] : 0;
+          results[tap / 2][2 * at + tap % 2] = hit ? float(values[row][at]) : 0;
           placed |= hit;
         }
         if (!placed && within(targets[row][at], shape.targets)) flags[whole ? 0 : plane] = true;
