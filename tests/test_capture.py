@@ -57,6 +57,15 @@ def test_every_kind_of_block_is_captured_and_the_model_is_left_alone(tmp_path):
     assert_matches(hosts.run_session(hosts.session(path), inputs), list(model(*inputs).values()))
 
 
+@pytest.mark.parametrize("bound", [False, True])
+def test_a_known_block_is_captured_when_it_is_the_whole_model(bound, tmp_path):
+    block = blocks.CARAFE(3)
+    model = block.forward if bound else block
+    report = trt_plugins.export(model, torch.randn(1, 3, 6, 5), tmp_path / "block.onnx")
+    assert report.plugin_nodes == {"Carafe": 1}
+    assert report.max_difference < 1e-4
+
+
 def test_model_is_left_alone_after_an_error(tmp_path):
     class Failing(blocks.Zoo):
         def forward(self, *inputs):

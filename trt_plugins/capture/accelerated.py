@@ -24,7 +24,7 @@ class _Forward:
         self._capture = self._capture or Capture(self.model, self.deconv)
         with self._capture.applied(checking=False):
             result = type(self.model).forward(self.model, *args, **kwargs)
-        for kept in set(self._capture.summary()[1]) - self._reported:
+        for kept in set(self._capture.ledger.kept()) - self._reported:
             self._reported.add(kept)
             warnings.warn(f"trt_plugins kept {kept}", stacklevel=2)
         return result

@@ -34,9 +34,14 @@ def _as_module(model: Callable[..., Any]) -> nn.Module:
     if isinstance(model, nn.Module):
         return model
     holder, owner = nn.Module(), getattr(model, "__self__", None)
+    holder.forward = model
     if isinstance(owner, nn.Module):
         holder.add_module("model", owner)
-    holder.forward = model
+        if model == owner.forward:
+            # Looked up on each call, since the class's method may be one that is captured.
+            holder.forward = functools.wraps(model)(
+                lambda *args, **kwargs: owner.forward(*args, **kwargs)
+            )
     return holder
 
 
@@ -54,6 +59,27 @@ def _restored(model: nn.Module) -> Iterator[None]:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _captured_forward(
+    module: nn.Module, capture: Capture, dtype: torch.dtype, expected: list[Tensor]
+) -> Callable[..., Any]:
+    """What the exporter traces: the model with its blocks replaced, computing in `dtype`."""
+    own_forward = vars(module).get("forward")
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with capture.applied(checking=False):
+            # Looked up now, since the class's method may be one that is captured.
+            forward = own_forward or type(module).forward.__get__(module)
+            return forward(*args, **kwargs)
+
+    def run_in_half(*args: Any, **kwargs: Any) -> Any:
+        with half.HalfPrecision(dtype):
+            result = run(*args, **kwargs)
+        types = (y.dtype for y in expected)
+        return pytree.tree_map_only(Tensor, lambda y: y.to(next(types)), result)
+
+    return functools.wraps(module.forward)(run if dtype == torch.float32 else run_in_half)
 
 
 def _trace(model: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> onnx.ModelProto:
@@ -82,23 +108,22 @@ def _check(
             None, {name: x.detach().cpu().numpy() for name, x in zip(names, inputs, strict=True)}
         )
     except Exception as failure:
-        no_kernels = "ONNX Runtime has few bfloat16 kernels on the CPU: " * (
-            dtype == torch.bfloat16
-        )
-        report.unchecked = no_kernels + first_line(failure)
+        report.unchecked = first_line(failure)
+        if dtype == torch.bfloat16:
+            report.unchecked = (
+                f"ONNX Runtime has few bfloat16 kernels on the CPU: {report.unchecked}"
+            )
         return
-    if [y.shape for y in outputs] != [tuple(y.shape) for y in expected]:
-        raise PluginError(
-            f"the file gives shapes {[y.shape for y in outputs]}, but the model {[tuple(y.shape) for y in expected]}"
-        )
+    shapes, expected_shapes = [y.shape for y in outputs], [tuple(y.shape) for y in expected]
+    if shapes != expected_shapes:
+        raise PluginError(f"the file gives shapes {shapes}, but the model {expected_shapes}")
     report.max_difference = 0.0
     for info, actual, tensor in zip(session.get_outputs(), outputs, expected, strict=True):
         wanted = tensor.detach().cpu().double().numpy()
         error, finite = difference(info.name, actual, wanted, 0).error, np.isfinite(wanted)
         report.max_difference = max(report.max_difference, error)
-        if error == np.inf or np.linalg.norm(actual[finite] - wanted[finite]) > _SUSPICIOUS[
-            dtype
-        ] * np.linalg.norm(wanted[finite]):
+        allowed = _SUSPICIOUS[dtype] * np.linalg.norm(wanted[finite])
+        if error == np.inf or np.linalg.norm(actual[finite] - wanted[finite]) > allowed:
             warnings.warn(
                 f"output '{info.name}' of {report.path} departs from the model's, by up to {error:.3g}",
                 stacklevel=3,
@@ -150,38 +175,16 @@ def export(
         with _restored(module), capture.applied(checking=True):
             example = pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs))
             expected = _tensors(module(*example[0], **example[1]))
-        forward, own_forward = module.forward, "forward" in vars(module)
-
-        @functools.wraps(forward)
-        def captured(*inputs: Any, **keywords: Any) -> Any:
-            with (
-                contextlib.nullcontext() if dtype == torch.float32 else half.HalfPrecision(dtype),
-                capture.applied(checking=False),
-            ):
-                # Looked up now, since the class's method may be one that is captured.
-                result = (forward if own_forward else type(module).forward.__get__(module))(
-                    *inputs, **keywords
-                )
-            types = iter(y.dtype for y in expected)
-            return (
-                result
-                if dtype == torch.float32
-                else pytree.tree_map_only(Tensor, lambda y: y.to(next(types)), result)
-            )
-
+        module.forward = _captured_forward(module, capture, dtype, expected)
         if dtype != torch.float32:
             half.cast_layers(module, dtype)
-        module.forward = captured
         proto = _trace(module, args, options)
-        capture.require_in(
-            {node.op_type for node in graphs.all_nodes(proto) if graphs.is_ours(node)}
+        capture.ledger.require_in(
+            {node.op_type for node in filter(graphs.is_ours, graphs.all_nodes(proto))}
         )
-        report.replaced, report.kept = capture.summary()
-        files.write_model(
-            convert.rewrite(proto, report, portable, deconv, bool(allows_tf32())),
-            draft,
-            external_data,
-        )
+        report.replaced, report.kept = capture.ledger.replaced(), capture.ledger.kept()
+        proto = convert.rewrite(proto, report, portable, deconv, bool(allows_tf32()))
+        files.write_model(proto, draft, external_data)
         if check:
             _check(draft, _tensors((args, kwargs)), expected, dtype, report)
         else:
