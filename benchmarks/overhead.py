@@ -24,21 +24,21 @@ _ROWS = [
 ]
 
 
-def host_time(run: Callable[[], Any], calls: int = 100) -> float:
-    """In bursts too short to fill CUDA's launch queue."""
-    bursts = []
-    for _ in range(21):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        bursts.append(time.perf_counter() - start)
-    return 1e6 * statistics.median(bursts) / calls
+def burst_time(run: Callable[[], Any], calls: int = 100) -> float:
+    """Per call, in a burst too short to fill CUDA's launch queue."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return 1e6 * (time.perf_counter() - start) / calls
 
 
 def measure() -> Iterator[dict[str, Any]]:
     for row in _ROWS:
         work = row.build("float32", "cuda")
-        peer = host_time(functools.partial(torch.add, work.inputs[0], work.inputs[0]))
-        ours = host_time(functools.partial(work.ours, *work.inputs))
+        add = functools.partial(torch.add, work.inputs[0], work.inputs[0])
+        call = functools.partial(work.ours, *work.inputs)
+        # In turns, so that both meet the same state of the machine.
+        bursts = [(burst_time(add), burst_time(call)) for _ in range(51)]
+        peer, ours = map(statistics.median, zip(*bursts, strict=True))
         yield {"row": row.name, "type": "float32", "us": ours, "peers": {"torch.add": peer}}

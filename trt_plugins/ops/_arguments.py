@@ -15,7 +15,7 @@ Ints = int | Sequence[int]
 def per_axis(op: str, name: str, value: Ints, axes: int) -> tuple[int, ...]:
     if type(value) is int:
         return (value,) * axes
-    entries = tuple(map(operator.index, value if isinstance(value, Sequence) else [value]))
+    entries = tuple(map(operator.index, value if isinstance(value, (tuple, Sequence)) else [value]))
     if len(entries) not in (1, axes):
         raise PluginError(f"{op}: {name} has {len(entries)} entries, expected 1 or {axes}")
     return entries * axes if len(entries) == 1 else entries
@@ -23,6 +23,8 @@ def per_axis(op: str, name: str, value: Ints, axes: int) -> tuple[int, ...]:
 
 def begin_and_end(op: str, padding: Ints, axes: int) -> tuple[int, ...]:
     """Padding for both ends of each axis, or in ONNX's order: all beginnings, then all ends."""
+    if type(padding) is int:
+        return (padding,) * (2 * axes)
     if isinstance(padding, Sequence) and len(padding) == 2 * axes:
         return per_axis(op, "padding", padding, 2 * axes)
     return per_axis(op, "padding", padding, axes) * 2

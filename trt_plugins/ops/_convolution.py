@@ -84,9 +84,8 @@ _DECONV = Operator(
 
 @torch.compiler.assume_constant_result
 def allows_tf32() -> int:
-    """PyTorch's setting for its own convolutions."""
-    cudnn: Any = torch.backends.cudnn
-    return int(cudnn.conv.fp32_precision == "tf32")
+    """`torch.backends.cudnn.conv.fp32_precision`, at a tenth of its cost."""
+    return int(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
 
 
 def conv_transpose(
@@ -101,7 +100,8 @@ def conv_transpose(
     activation: str | None = None,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose2d` at any rank, then "relu" or "relu6" if asked."""
-    op, axes, unbatched = "Deconv", weight.dim() - 2, x.dim() == weight.dim() - 1
+    op, axes = "Deconv", weight.ndim - 2
+    unbatched = x.ndim == axes + 1
     y = _DECONV(
         x[None] if unbatched else x,
         weight,

@@ -6,11 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 
 from trt_plugins import native
 from trt_plugins.errors import PluginError
 
 AttributeItems = tuple[tuple[str, Any], ...]
+# Sizes, strides and type.
+_Layout = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+_C: Any = torch._C
 
 
 def tensor_type(dtype: torch.dtype, shape: Sequence[Any]) -> native.TensorType:
@@ -27,35 +31,44 @@ def check_devices(op: str, devices: Sequence[torch.device]) -> None:
 @functools.lru_cache(maxsize=4096)
 def _plan(
     op: str, attributes: AttributeItems, *inputs: tuple[torch.dtype, torch.Size, torch.device]
-) -> tuple[native.Plan, list[tuple[torch.dtype, tuple[int, ...]]]]:
+) -> tuple[native.Plan, list[_Layout]]:
     check_devices(op, [device for _, _, device in inputs])
     device = inputs[0][2]
     if device.type not in ("cpu", "cuda"):
         raise PluginError(f"{op}: the inputs are on {device}, expected the CPU or a CUDA device")
     types = [tensor_type(dtype, shape) for dtype, shape, _ in inputs]
     plan = native.Plan(native.Node(op, dict(attributes)), types, device.type == "cuda")
-    return plan, [(getattr(torch, dtype), shape) for dtype, shape in plan.outputs]
+    return plan, [
+        (shape, make_contiguous_strides_for(shape), getattr(torch, dtype))
+        for dtype, shape in plan.outputs
+    ]
+
+
+def _run_on_cpu(plan: native.Plan, layouts: list[_Layout], inputs: list[Tensor]) -> list[Tensor]:
+    outputs = [inputs[0].new_empty(shape, dtype=dtype) for shape, _, dtype in layouts]
+    plan.run([x.data_ptr() for x in inputs + outputs], threads=torch.get_num_threads())
+    return outputs
+
+
+def _run_on_cuda(plan: native.Plan, layouts: list[_Layout], inputs: list[Tensor]) -> list[Tensor]:
+    """Calls what lies under PyTorch's public functions, which cost more than a small kernel."""
+    device, workspace = inputs[0].get_device(), 0
+    previous = _C._cuda_exchangeDevice(device)
+    try:
+        outputs = [_C._dynamo.guards._empty_strided_cuda(*layout) for layout in layouts]
+        stream = _C._cuda_getCurrentRawStream(device)
+        if plan.workspace_bytes:
+            workspace = _C._cuda_cudaCachingAllocator_raw_alloc(plan.workspace_bytes, stream)
+        plan.run([x.data_ptr() for x in inputs + outputs], stream, workspace)
+    finally:
+        # The allocator reuses the workspace only for later work on the same stream.
+        if workspace:
+            _C._cuda_cudaCachingAllocator_raw_delete(workspace)
+        _C._cuda_maybeExchangeDevice(previous)
+    return outputs
 
 
 def run(op: str, attributes: AttributeItems, inputs: Sequence[Tensor]) -> list[Tensor]:
-    plan, output_types = _plan(op, attributes, *[(x.dtype, x.shape, x.device) for x in inputs])
-    inputs = [x.contiguous() for x in inputs]
-    first = inputs[0]
-    outputs = [first.new_empty(shape, dtype=dtype) for dtype, shape in output_types]
-    buffers = [x.data_ptr() for x in inputs + outputs]
-    if not plan.cuda:
-        plan.run(buffers, threads=torch.get_num_threads())
-        return outputs
-    # The caching allocator reuses the workspace only for later work on the same stream.
-    workspace = (
-        first.new_empty(plan.workspace_bytes, dtype=torch.uint8) if plan.workspace_bytes else None
-    )
-    # What torch.cuda.device and current_stream do, at a tenth of their cost.
-    device = first.get_device()
-    previous = torch._C._cuda_exchangeDevice(device)
-    try:
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        plan.run(buffers, stream, 0 if workspace is None else workspace.data_ptr())
-    finally:
-        torch._C._cuda_maybeExchangeDevice(previous)
-    return outputs
+    plan, layouts = _plan(op, attributes, *[(x.dtype, x.shape, x.device) for x in inputs])
+    run_on_device = _run_on_cuda if plan.cuda else _run_on_cpu
+    return run_on_device(plan, layouts, [x.contiguous() for x in inputs])
