@@ -9,7 +9,8 @@ import torch
 from support import cases, nodes
 from support.compare import TOLERANCES, assert_matches
 
-from trt_plugins import PluginError, native
+from trt_plugins import PluginError, native, ops
+from trt_plugins.ops import _eager
 
 pytestmark = pytest.mark.sanitized
 
@@ -125,6 +126,54 @@ def test_tf32_is_used_when_allowed(op, kernel):
         assert_matches(actual, expected, torch.float16, note=str(call))
         worst = max(worst, (actual.cpu() - expected).abs().max() / expected.abs().max())
     assert worst > TOLERANCES[torch.float32]
+
+
+def large_deconv(shape, outputs, kernel, stride):
+    weight = torch.randn(shape[1], outputs, kernel, kernel) / shape[1]
+    operands = torch.randn(shape), weight, torch.randn(outputs)
+    return lambda dtype: ops.conv_transpose(*(x.to(dtype) for x in operands), stride, 1)
+
+
+def large_lookup(shape):
+    first, second = torch.randn(2, *shape)
+    grid = torch.meshgrid(torch.arange(shape[3]), torch.arange(shape[2]), indexing="xy")
+    coords = torch.stack(grid) + torch.randn(shape[0], 2, *shape[2:])
+    return lambda dtype: ops.corr_lookup(
+        first.to(dtype), [x.to(dtype) for x in ops.corr_pyramid(second, 3)], coords, 2
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kernel", "build"),
+    [
+        pytest.param("flat", lambda: large_deconv((2, 30, 181, 203), 33, 4, 2), id="tall"),
+        pytest.param("flat", lambda: large_deconv((3, 30, 181, 203), 7, 3, 2), id="narrow"),
+        pytest.param(
+            "few_outputs_mma", lambda: large_deconv((4, 19, 201, 277), 1, 9, 3), id="shallow"
+        ),
+        pytest.param(
+            "few_outputs_mma", lambda: large_deconv((2, 261, 23, 150), 3, 4, 2), id="deep"
+        ),
+        pytest.param("tiled", lambda: large_lookup((2, 261, 53, 90)), id="lookup"),
+    ],
+)
+def test_calls_that_fill_the_gpu(kernel, build, dtype):
+    """These take other stages than small calls do, and overlap the kernel that prepares them."""
+    skip_if_unavailable(kernel, torch.float16)
+    with nodes.recording() as calls:
+        build()(dtype)
+    call = calls[0].to("cuda")
+    if "allow_tf32" in call.attributes:
+        call.attributes["allow_tf32"] = 1
+    precision = torch.float16 if dtype == torch.float32 and call.op == "Deconv" else dtype
+    expected = nodes.run_guarded(call, "plain")
+    assert_matches(nodes.run_guarded(call, kernel), expected, precision)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = _eager.run(call.op, tuple(call.attributes.items()), call.inputs)
+    graph.replay()
+    assert native.last_kernel() == kernel
+    assert_matches(replayed, expected, precision)
 
 
 @pytest.mark.parametrize("name", cases.TABLE)

@@ -32,6 +32,14 @@ DeviceLimits query(int device) {
   return {multiprocessors, static_cast<size_t>(shared), code.ptxVersion};
 }
 
+// Early blocks crowd onto the multiprocessors that are free first, which slows a small grid down.
+bool may_start_early(const Grid& grid) {
+  constexpr int kLeastBlocksPerMultiprocessor = 6;
+  const DeviceLimits& limits = device_limits();
+  return limits.architecture >= 90 &&
+         grid.blocks >= kLeastBlocksPerMultiprocessor * limits.multiprocessors;
+}
+
 }  // namespace
 
 const DeviceLimits& device_limits() {
@@ -55,9 +63,16 @@ void launch_checked(const void* kernel, const Call& call, const Grid& grid, void
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
           "reserve shared memory");
   }
-  check(cudaLaunchKernel(kernel, grid.blocks, grid.threads, arguments, grid.shared_bytes,
-                         static_cast<cudaStream_t>(call.launch.stream)),
-        "launch a kernel");
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const bool starts_early = grid.starts_early && may_start_early(grid);
+  const cudaLaunchConfig_t configuration{unsigned(grid.blocks),
+                                         grid.threads,
+                                         grid.shared_bytes,
+                                         static_cast<cudaStream_t>(call.launch.stream),
+                                         &early,
+                                         starts_early};
+  check(cudaLaunchKernelExC(&configuration, kernel, arguments), "launch a kernel");
 }
 
 void clear(const Call& call, void* memory, size_t bytes) {

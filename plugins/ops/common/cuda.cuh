@@ -36,7 +36,23 @@ struct Grid {
   int64_t blocks;
   dim3 threads;
   size_t shared_bytes = 0;
+  // On Hopper, such a kernel may start once the one before it, which must be of the same call, has
+  // called let_next_kernel_start(). Each block must await_previous_kernel() before it needs its
+  // results.
+  bool starts_early = false;
 };
+
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // The one place where a launch happens and is checked. Grids are one-dimensional, since only the
 // first axis may exceed 65,535.

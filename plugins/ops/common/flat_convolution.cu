@@ -2,15 +2,14 @@
 // of the positions. Results pass through shared memory, where a transposed convolution's phases are
 // interleaved again, so that a warp's stores are contiguous.
 #include "ops/common/flat_packing.cuh"
+#include "ops/common/flat_product.cuh"
 #include "ops/common/warpgroup.cuh"
 
 namespace trt_plugins {
 namespace {
 
 constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBuffers = 3;
-constexpr int kWarpPositions = 64, kPositions = kWarps * kWarpPositions;
-constexpr int kMatrixRows = 16, kMatrixPositions = 8,
-              kPositionTiles = kWarpPositions / kMatrixPositions;
+constexpr int kPositions = kWarps * kWarpPositions;
 constexpr int kTallRows = 64, kMostInnerTaps = 32, kMostPasses = 8;
 constexpr size_t kMostStageBytes = 32 << 10;
 constexpr int kResultPitch = kWarpPositions + 8;
@@ -34,62 +33,6 @@ struct Staging {
 
   HOST_DEVICE int chunks() const { return frame_chunks + weight_chunks; }
 };
-
-template <class T, int kRowTiles>
-using Sums = float[kRowTiles][kPositionTiles][4];
-
-template <class T, int kRowTiles>
-__device__ __forceinline__ void multiply_on_tensor_cores(const uint4* weights, const uint4* frame,
-                                                         int run, Sums<T, kRowTiles>& sums) {
-  const int lane = threadIdx.x % kWarp;
-  unsigned a[kRowTiles][4];
-#pragma unroll
-  for (int tile = 0; tile < kRowTiles; ++tile)
-    load_matrices(weights + (lane / 16 * kRowTiles + tile) * kMatrixRows + lane % 16, a[tile]);
-#pragma unroll
-  for (int pair = 0; pair < kPositionTiles; pair += 2) {
-    unsigned b[4];
-    load_matrices(frame + lane / 8 % 2 * run + (pair + lane / 16) * kMatrixPositions + lane % 8, b);
-#pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-      multiply_add<T>(sums[tile][pair], a[tile], b);
-      multiply_add<T>(sums[tile][pair + 1], a[tile], b + 2);
-    }
-  }
-}
-
-// The same sums in the same lanes, for exact float32 and for types that Turing cannot multiply.
-template <class T, int kRowTiles>
-__device__ __forceinline__ void multiply_on_cuda_cores(const uint4* weights, const uint4* frame,
-                                                       int run, Sums<T, kRowTiles>& sums) {
-  constexpr int kDepth = 4;
-  const int lane = threadIdx.x % kWarp;
-#pragma unroll 1
-  for (int first = 0; first < 2 * kPerVector<T>; first += kDepth) {
-    const int chunk = first / kPerVector<T>, start = first % kPerVector<T>;
-    float a[2 * kRowTiles][kDepth];
-#pragma unroll
-    for (int row = 0; row < 2 * kRowTiles; ++row)
-      load_aligned<kDepth>(reinterpret_cast<const T*>(weights + chunk * kRowTiles * kMatrixRows +
-                                                      row * 8 + lane / 4) +
-                               start,
-                           a[row]);
-#pragma unroll
-    for (int at = 0; at < 2 * kPositionTiles; ++at) {
-      float b[kDepth];
-      load_aligned<kDepth>(
-          reinterpret_cast<const T*>(frame + chunk * run + at / 2 * kMatrixPositions +
-                                     lane % 4 * 2 + at % 2) +
-              start,
-          b);
-#pragma unroll
-      for (int c = 0; c < kDepth; ++c)
-#pragma unroll
-        for (int row = 0; row < 2 * kRowTiles; ++row)
-          sums[row / 2][at / 2][row % 2 * 2 + at % 2] += a[row][c] * b[c];
-    }
-  }
-}
 
 template <class T>
 __device__ __noinline__ void recompute_nans(const FlatConvolution& shape,
@@ -161,6 +104,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
   const int stages_per_tap = packing.steps / staging.steps;
   int outer_tap = 0, stages_left = stages_per_tap;
   Sums<T, kRowTiles> sums = {};
+  await_previous_kernel();
   run_pipeline<kBuffers, kTogether>(
       packing.outer_taps * stages_per_tap,
       [&](int, int buffer) {
@@ -187,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
       [&](int) {
         if constexpr (kTogether) {
           finish_products(sums);
-          publish_operands();
+          publish_shared();
         }
       },
       [&](int buffer) {
@@ -275,9 +219,10 @@ int64_t positions_per_pass(const Call& call, const FlatConvolution& shape) {
 }
 
 // The largest stage that fits: most inner taps first, then enough steps to be worth a barrier.
-Staging choose_staging(const FlatConvolution& shape, Packing& packing) {
-  const size_t room =
-      std::min(kMostStageBytes, (device_limits().shared_bytes - sizeof(Tables)) / kBuffers);
+// A block that is `alone` on its multiprocessor has nothing to do at one, and all the memory.
+Staging choose_staging(const FlatConvolution& shape, Packing& packing, bool alone) {
+  const size_t all = (device_limits().shared_bytes - sizeof(Tables)) / kBuffers;
+  const size_t room = alone ? all : std::min(kMostStageBytes, all);
   const auto fits = [&](const Staging& staging) {
     return staging.chunks() * sizeof(uint4) <= room;
   };
@@ -292,11 +237,13 @@ Staging choose_staging(const FlatConvolution& shape, Packing& packing) {
     best = Staging(1, span, packing.inner_taps = taps, packing.tile_rows);
   }
   packing.outer_taps = shape.taps / packing.inner_taps;
-  const Staging doubled(2, best.run - kPositions, packing.inner_taps, packing.tile_rows);
-  return packing.steps % 2 == 0 && packing.inner_taps * packing.tile_rows < 4 * kTallRows &&
-                 fits(doubled)
-             ? doubled
-             : best;
+  const bool is_short = packing.inner_taps * packing.tile_rows < 4 * kTallRows;
+  const int most_steps = alone ? 4 : is_short ? 2 : 1;
+  for (int steps = 2; steps <= most_steps && packing.steps % steps == 0; steps *= 2)
+    if (const Staging longer(steps, best.run - kPositions, packing.inner_taps, packing.tile_rows);
+        fits(longer))
+      best = longer;
+  return best;
 }
 
 }  // namespace
@@ -329,9 +276,13 @@ void run_flat_on_cuda(const Call& call, const Convolution& convolution) {
     packing.tf32 = call.attributes.integer("allow_tf32");
     packing.frame = static_cast<uint4*>(call.launch.workspace);
     packing.weights = packing.frame + packing.positions * 2 * packing.steps * shape.groups;
-    const Staging staging = choose_staging(shape, packing);
-    const Grid grid{packing.computed / kPositions * packing.row_tiles * shape.groups, kThreads,
-                    sizeof(Tables) + kBuffers * staging.chunks() * sizeof(uint4)};
+    const int64_t blocks = packing.computed / kPositions * packing.row_tiles * shape.groups;
+    const Staging staging =
+        choose_staging(shape, packing, blocks <= device_limits().multiprocessors);
+    const Grid grid{.blocks = blocks,
+                    .threads = kThreads,
+                    .shared_bytes = sizeof(Tables) + kBuffers * staging.chunks() * sizeof(uint4),
+                    .starts_early = true};
     with_constant<1, kTallRows / kMatrixRows>(
         packing.tile_rows / kMatrixRows, [&]<int kRowTiles>(Constant<kRowTiles>) {
           constexpr bool kIsFloat = std::is_same_v<T, float>;

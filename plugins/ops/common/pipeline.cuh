@@ -34,6 +34,35 @@ __device__ __forceinline__ void copy_async(T* shared, const T* global, int insid
 #undef COPY
 }
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkCopies = true;
+#else
+constexpr bool kHasBulkCopies = false;
+#endif
+
+// Between a thread's writes to shared memory and the barrier after which bulk copies or warpgroup
+// products read them.
+template <class = void>
+__device__ __forceinline__ void publish_shared() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Starts to copy whole vectors out of shared memory.
+template <class T>
+__device__ __forceinline__ void store_bulk(T* global, const void* shared, int bytes) {
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2; cp.async.bulk.commit_group;" ::
+          "l"(global),
+      "r"(shared_address(shared)), "r"(bytes)
+      : "memory");
+}
+
+// Until the sources of this thread's bulk stores may be overwritten.
+template <class = void>
+__device__ __forceinline__ void await_bulk_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 // Runs consume(buffer) for each of `steps`, while fetch(step, buffer) fills the buffers of the next
 // ones. publish(buffer) comes after a thread's own copies have arrived, and before others read
 // them. kConsumeFirst suits a consumer that only starts its work. The whole block calls this, and

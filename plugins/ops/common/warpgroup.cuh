@@ -19,12 +19,6 @@ __device__ __forceinline__ uint64_t describe_operand(const uint4* first, unsigne
   return (shared_address(first) / sizeof(uint4) & 0x3fff | apart << 16) | kChunksPerEightRows << 32;
 }
 
-// Between a thread's writes to shared memory and the barrier that precedes products of them.
-template <class = void>
-__device__ __forceinline__ void publish_operands() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 // Starts sums[64 x 256] += a[64 x 32 bytes] * b[256 x 32 bytes]ᵀ. Warp w holds the rows from 16 * w
 // on, as 32 tiles that are each laid out like those of multiply_add.
 template <class T>

@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kTransposeWarps* kWarp)
               const __grid_constant__ Buffers<T> buffers, Chunk<T>* __restrict__ target) {
   constexpr int kShare = kWarp / kTransposeWarps;
   __shared__ Chunk<T> tile[kWarp][kWarp + 1];
+  let_next_kernel_start();
   int sample = blockIdx.x, level = -1;
   const int first_chunk = take(sample, ceil_div(layout.chunks, kWarp)) * kWarp;
   const int first = take(sample, ceil_div(layout.positions, kWarp)) * kWarp;

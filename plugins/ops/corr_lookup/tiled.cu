@@ -203,6 +203,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
     return box;
   };
   bool waiting = target.usable && top < bottom && left < right;
+  await_previous_kernel();
   while (const unsigned rest = __ballot_sync(kWholeWarp, waiting)) {
     bool joins = waiting;
     Box box = around(joins);
@@ -252,9 +253,10 @@ bool applies(const Call& call) {
 void run(const Call& call) {
   const Geometry shape(call);
   const Tiling tiling(shape);
-  const Grid grid{int64_t{shape.batch} * shape.levels * tiling.across * tiling.down,
-                  {kWarp, kBlockSide, kBlockSide},
-                  tiling.shared_bytes()};
+  const Grid grid{.blocks = int64_t{shape.batch} * shape.levels * tiling.across * tiling.down,
+                  .threads = {kWarp, kBlockSide, kBlockSide},
+                  .shared_bytes = tiling.shared_bytes(),
+                  .starts_early = true};
   with_feature_type(call, [&]<class T>(T) {
     launch(look_up<T>, call, grid, shape, tiling, make_channels_last<T>(call, shape, tiling),
            call.outputs[0].as<T>());

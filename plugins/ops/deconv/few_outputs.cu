@@ -13,9 +13,20 @@ namespace {
 
 using namespace few_outputs;
 
-constexpr int kThreads = kPixels, kProductPitch = kPixels + 4, kBuffers = 3;
-// Deep inputs take two slices in each stage. Shallow ones gain more from having twice the blocks.
+constexpr int kProductPitch = kPixels + 4;
+
+// Slices per stage, pixels per warp, stages, and blocks per multiprocessor.
+struct Shallow {
+  static constexpr int kSlices = 1, kWarpPixels = 64, kBuffers = 2, kBlocks = 5;
+};
+struct Deep {
+  static constexpr int kSlices = 2, kWarpPixels = 32, kBuffers = 3, kBlocks = 2;
+};
+// Inputs of this many slices count as deep.
 constexpr int kDeepSlices = 16;
+
+template <class Layout>
+constexpr int kThreadsOf = kPixels / Layout::kWarpPixels * kWarp;
 
 template <class T, int kPairs, int kSlices>
 struct Stage {
@@ -23,6 +34,22 @@ struct Stage {
   T pixels[kDepth][kPitch];
   uint4 weights[kSlices * kMostTaps * kPairs * kWarp];
 };
+
+template <class T, int kPairs, class Layout>
+constexpr size_t kSharedBytes = Layout::kBuffers * sizeof(Stage<T, kPairs, Layout::kSlices>);
+
+// Written plainly, the store is split into single floats, which share banks.
+template <int kCount>
+__device__ __forceinline__ void store_shared(float* to, const float (&values)[kCount]) {
+  if constexpr (kCount == 4)
+    asm volatile("st.shared.v4.f32 [%0], {%1,%2,%3,%4};" ::"r"(shared_address(to)), "f"(values[0]),
+                 "f"(values[1]), "f"(values[2]), "f"(values[3])
+                 : "memory");
+  else
+    asm volatile("st.shared.v2.f32 [%0], {%1,%2};" ::"r"(shared_address(to)), "f"(values[0]),
+                 "f"(values[1])
+                 : "memory");
+}
 
 struct Pixel {
   int sample, row, x;
@@ -71,7 +98,8 @@ __device__ __forceinline__ void add_products(const Plan& plan, const Convolution
   const int plane = plan.window.outputs, to_next_tap = x.stride * kProductPitch - 1,
             to_next_row = x.kernel * kProductPitch;
   T* first = buffers.y + int64_t{pixel.sample} * plan.out_channels * plane + owned.origin;
-  bool has_nan = false;
+  // NaN if any output is.
+  float total = 0;
 #pragma unroll 1
   for (int tap = owned.begin; tap < owned.end; ++tap) {
     bool meets[kMostTaps];
@@ -84,29 +112,31 @@ __device__ __forceinline__ void add_products(const Plan& plan, const Convolution
       const float *product = products + tap * kProductPitch +
                              (out * y.stride + begin - owned.top) * to_next_row,
                   bias = biases[out];
-      T* to = first + (int64_t{out} * plane + (begin * x.output + tap));
+      T* to = first + (int64_t{out} * plane + tap);
 #pragma unroll 1
-      for (int row = begin; row < end; ++row, product += to_next_row, to += x.output) {
+      for (int row = begin * x.output; row < end * x.output;
+           row += x.output, product += to_next_row) {
         float sum = bias;
 #pragma unroll
         for (int back = 0; back < kMostTaps; ++back)
           if (meets[back]) sum += product[back * to_next_tap];
-        *to = T(activate(sum, plan.activation));
-        has_nan |= isnan(sum);
+        *advanced(to, 1, row) = T(activate(sum, plan.activation));
+        total += sum;
       }
     }
   }
-  if (has_nan && plan.taps * y.stride != y.kernel) recompute_nans(plan, buffers, pixel);
+  if (isnan(total) && plan.taps * y.stride != y.kernel) recompute_nans(plan, buffers, pixel);
 }
 
-template <class T, int kPairs, int kSlices>
-__global__ void __launch_bounds__(kThreads, kSlices == 1 ? 4 : 2)
+template <class T, int kPairs, class Layout>
+__global__ void __launch_bounds__(kThreadsOf<Layout>, Layout::kBlocks)
     multiply(const __grid_constant__ Plan plan,
              const __grid_constant__ ConvolutionBuffers<T> buffers, const T* __restrict__ padded,
              const uint4* __restrict__ fragments) {
+  constexpr int kSlices = Layout::kSlices, kThreads = kThreadsOf<Layout>;
   using S = Stage<T, kPairs, kSlices>;
   // A lane reads runs of 8 bytes, and the warp's 8 runs are a span.
-  constexpr int kRun = 8 / sizeof(T), kSpan = 8 * kRun, kSpans = kWarp / kSpan;
+  constexpr int kRun = 8 / sizeof(T), kSpan = 8 * kRun, kSpans = Layout::kWarpPixels / kSpan;
   S* stages = dynamic_shared<S>();
   const int width = 1 << plan.width_bits, height = plan.window.y().input,
             plane = height * plan.pitch;
@@ -126,10 +156,11 @@ __global__ void __launch_bounds__(kThreads, kSlices == 1 ? 4 : 2)
       within(row, height) && copied.x < plan.pitch && place < kPixels + (plan.taps - 1) * width;
   int available = inside ? plan.in_channels - part : 0;
 
-  const int lane = threadIdx.x % kWarp, pixel = threadIdx.x - lane + lane / 4 * kRun;
+  const int lane = threadIdx.x % kWarp,
+            pixel = threadIdx.x / kWarp * Layout::kWarpPixels + lane / 4 * kRun;
   const float bias = buffers.bias_of(min(int(threadIdx.x), plan.out_channels - 1));
   float sums[kSpans][kRun / 2][2 * kPairs][4] = {};
-  run_pipeline<kBuffers>(
+  run_pipeline<Layout::kBuffers>(
       ceil_div(plan.slices, kSlices),
       [&](int stage, int buffer) {
         if (threadIdx.x < kCopiers) {
@@ -139,6 +170,7 @@ __global__ void __launch_bounds__(kThreads, kSlices == 1 ? 4 : 2)
           available -= S::kDepth;
           return;
         }
+        await_previous_kernel();
         const int count = kSlices * plan.slice_fragments(),
                   end = plan.slices * plan.slice_fragments() - stage * count;
 #pragma unroll 1
@@ -171,6 +203,8 @@ __global__ void __launch_bounds__(kThreads, kSlices == 1 ? 4 : 2)
           }
       });
 
+  static_assert((kPairs * kPairColumns + 1) * sizeof(float[kProductPitch]) <=
+                kSharedBytes<T, kPairs, Layout>);
   auto* products = dynamic_shared<float[kProductPitch]>();
 #pragma unroll
   for (int at = 0; at < kSpans * 4 * kPairs; ++at) {
@@ -178,15 +212,16 @@ __global__ void __launch_bounds__(kThreads, kSlices == 1 ? 4 : 2)
     float values[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) values[i] = sums[span][i / 2][tile][i % 2 * 2 + column];
-    *reinterpret_cast<Word<sizeof values>*>(
-        &products[tile * 8 + lane % 4 * 2 + column][pixel + span * kSpan]) =
-        pack<kRun, float>(values);
+    store_shared(&products[tile * 8 + lane % 4 * 2 + column][pixel + span * kSpan], values);
   }
   if (threadIdx.x < plan.out_channels) products[kPairs * kPairColumns][threadIdx.x] = bias;
   __syncthreads();
-  const Pixel own = corner.moved(plan, threadIdx.x);
-  if (own.x < plan.window.x().input && (corner.x == 0 || own.x >= corner.x + kOverlap))
-    add_products(plan, buffers, own, products[0] + threadIdx.x, products[kPairs * kPairColumns]);
+#pragma unroll 1
+  for (int at = threadIdx.x; at < kPixels; at += kThreads) {
+    const Pixel own = corner.moved(plan, at);
+    if (own.x < plan.window.x().input && (corner.x == 0 || own.x >= corner.x + kOverlap))
+      add_products(plan, buffers, own, products[0] + at, products[kPairs * kPairColumns]);
+  }
 }
 
 // What depends on the weight and the attributes alone.
@@ -220,7 +255,7 @@ bool applies(const Call& call) {
                  (x.output + double(x.input) * x.stride + kOverlap) <
              kMaxTunedOffset &&
          needed_bytes(call, shape) <= call.workspace_limit() &&
-         device_limits().shared_bytes >= kBuffers * sizeof(Stage<__half, kMostPairs, 1>);
+         device_limits().shared_bytes >= kSharedBytes<__half, kMostPairs, Shallow>;
 }
 
 void run(const Call& call) {
@@ -229,7 +264,6 @@ void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     const ConvolutionBuffers<T> buffers(call);
     const PackWeights<T> packing{plan, buffers.weight, static_cast<uint4*>(call.launch.workspace)};
-    launch_elements(call, packing);
     const T* padded = buffers.x;
     if (plan.pitch != x.input || !call.inputs[0].aligned(16)) {
       T* copy = reinterpret_cast<T*>(packing.fragments + packing.count);
@@ -239,15 +273,21 @@ void run(const Call& call) {
                         {buffers.x}, copy);
       padded = copy;
     }
-    const int blocks = plan.batch * plan.across * plan.down;
+    // After the padding, since only the threads that copy weights await the previous kernel.
+    launch_elements(call, packing);
     with_constant<1, kMostPairs>(plan.pairs, [&]<int kPairs>(Constant<kPairs>) {
-      const bool is_deep = plan.slices >= kDeepSlices &&
-                           device_limits().shared_bytes >= kBuffers * sizeof(Stage<T, kPairs, 2>);
-      with_constant<1, 2>(is_deep ? 2 : 1, [&]<int kSlices>(Constant<kSlices>) {
-        launch(multiply<T, kPairs, kSlices>, call,
-               {blocks, kThreads, kBuffers * sizeof(Stage<T, kPairs, kSlices>)}, plan, buffers,
-               padded, packing.fragments);
-      });
+      const auto run_with = [&]<class Layout>(Layout) {
+        const Grid grid{.blocks = plan.batch * plan.across * plan.down,
+                        .threads = kThreadsOf<Layout>,
+                        .shared_bytes = kSharedBytes<T, kPairs, Layout>,
+                        .starts_early = true};
+        launch(multiply<T, kPairs, Layout>, call, grid, plan, buffers, padded, packing.fragments);
+      };
+      if (plan.slices >= kDeepSlices &&
+          device_limits().shared_bytes >= kSharedBytes<T, kPairs, Deep>)
+        run_with(Deep{});
+      else
+        run_with(Shallow{});
     });
   });
 }

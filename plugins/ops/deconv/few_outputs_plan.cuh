@@ -50,6 +50,7 @@ struct PackWeights {
 
   __device__ void operator()(int index) const {
     constexpr int kRows = kProductDepth<T> / 4;
+    let_next_kernel_start();
     const Axis &y = plan.window.y(), &x = plan.window.x();
     int slice = index;
     const int lane = take(slice, kWarp), pair = take(slice, plan.pairs),

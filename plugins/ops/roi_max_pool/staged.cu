@@ -1,22 +1,16 @@
-// Boxes overlap, so every feature is read many times. A block holds a plane of a few channels in
-// shared memory, as a 16-byte vector per pixel, and each thread takes the same bin of box after
-// box. A second plane holds the maxima of 2 x 2 pixels, which cover a larger bin in a quarter of
-// the reads. A map that does not fit is taken in bands of rows.
-#include "ops/common/vector.cuh"
-#include "ops/roi_max_pool/roi_max_pool.h"
+// Boxes overlap, so every feature is read many times. A block holds the planes of a few channels in
+// shared memory, and each thread takes the same bin of box after box.
+#include "ops/common/pipeline.cuh"
+#include "ops/roi_max_pool/staged_plane.cuh"
 
 namespace trt_plugins::roi_max_pool {
 namespace {
 
-constexpr int kThreads = 1024, kLeastRowsForSquares = 16;
+using namespace staged;
+
+constexpr int kLeastRowsForSquares = 16;
 // Boxes are taken in rounds, whose bin edges are worked out once. This much is kept for them.
 constexpr int kLeastRoundBytes = 16 << 10;
-
-// A bin's rows or columns in the band, in bytes: the first, and from it to the last. The latter is
-// negative if there are none.
-struct alignas(8) Edge {
-  int first, reach;
-};
 
 // A round lists for each box a Header, then the edges of its rows and of its columns.
 struct alignas(8) Header {
@@ -29,129 +23,6 @@ static_assert(sizeof(Header) == sizeof(Edge));
 // values through two alternating buffers to write them as such: unaligned stores are half as fast.
 enum class Writing { Vectors, Elements, Bands };
 constexpr int kValuesPerTrade = 8;
-
-struct Split {
-  int vectors, boxes, chunks, round_boxes, band_rows;
-  // In bytes: a row, a box's list, and where the squares (0 if none), the trade and the lists
-  // start.
-  int pitch, record, to_squares, to_trade, to_list;
-  Divisor edges;
-};
-
-// Like fmaxf, these skip NaN.
-template <class T>
-__device__ unsigned maximum(unsigned a, unsigned b) {
-  if constexpr (std::is_same_v<T, float>) {
-    return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
-  } else {
-    return bits_as<unsigned>(__hmax2(bits_as<PairOf<T>>(a), bits_as<PairOf<T>>(b)));
-  }
-}
-
-template <class T>
-__device__ uint4 maximum(uint4 a, uint4 b) {
-  return {maximum<T>(a.x, b.x), maximum<T>(a.y, b.y), maximum<T>(a.z, b.z), maximum<T>(a.w, b.w)};
-}
-
-template <class T>
-struct Channels {
-  T at[kPerVector<T>];
-};
-
-template <class T>
-__device__ __forceinline__ uint4 gather(const T* first, int step, int channels) {
-  Channels<T> values;
-#pragma unroll
-  for (int c = 0; c < kPerVector<T>; ++c)
-    values.at[c] = c < channels ? *advanced(first, c, step) : T(0.0f);
-  return bits_as<uint4>(values);
-}
-
-template <class T>
-__device__ __forceinline__ void scatter(T* first, int step, int channels, uint4 vector) {
-  const auto values = bits_as<Channels<T>>(vector);
-  if (channels >= kPerVector<T>) {
-#pragma unroll
-    for (int c = 0; c < kPerVector<T>; ++c) *advanced(first, c, step) = values.at[c];
-    return;
-  }
-#pragma unroll
-  for (int c = 0; c < kPerVector<T>; ++c, first += step)
-    if (c < channels) *first = values.at[c];
-}
-
-template <class Value>
-__device__ __forceinline__ Value& shared_at(int bytes) {
-  return *reinterpret_cast<Value*>(dynamic_shared<char>() + bytes);
-}
-
-// Staged values are at least the search's own first value, and so never NaN.
-template <class T>
-__device__ __forceinline__ void stage(const Geometry& shape, const Split& split, const T* x,
-                                      int channels, int rows) {
-  const float lowest[] = {-FLT_MAX, -FLT_MAX};
-  const unsigned start = pack<kPerVector<T> / 4, T>(lowest);
-  const int width = shape.width, count = rows * width;
-  uint4 *pixels = dynamic_shared<uint4>(), *squares = &shared_at<uint4>(split.to_squares);
-#pragma unroll 3
-  for (int at = threadIdx.x; at < count; at += kThreads)
-    pixels[at] =
-        maximum<T>(gather(x + at, shape.plane(), channels), uint4{start, start, start, start});
-  __syncthreads();
-  for (int at = threadIdx.x; split.to_squares && at + width + 1 < count; at += kThreads)
-    squares[at] = maximum<T>(maximum<T>(pixels[at], pixels[at + 1]),
-                             maximum<T>(pixels[at + width], pixels[at + width + 1]));
-}
-
-// The rows of the map that are staged.
-struct Band {
-  int top, bottom;
-
-  // The first band takes every box, since it also writes the empty bins.
-  __device__ bool takes(const Geometry& shape, int box) const {
-    return top == 0 || (shape.sample_of(box) >= 0 && shape.rows(box, 0).begin < bottom &&
-                        shape.rows(box, shape.bins_y - 1).end > top);
-  }
-};
-
-__device__ __forceinline__ Edge edge_of(const Geometry& shape, const Split& split, Band band,
-                                        int box, int number) {
-  const bool of_rows = number < shape.bins_y;
-  Span span =
-      shape.span(box, of_rows ? 2 : 1, of_rows ? number : number - shape.bins_y,
-                 of_rows ? shape.bins_y : shape.bins_x, of_rows ? shape.height : shape.width);
-  if (of_rows)
-    span = {clamp(span.begin, band.top, band.bottom) - band.top,
-            clamp(span.end, band.top, band.bottom) - band.top};
-  const int unit = of_rows ? split.pitch : sizeof(uint4);
-  return {span.begin * unit, (span.end - span.begin - 1) * unit};
-}
-
-// The last read along each axis is moved back to end where the bin does.
-template <class T>
-__device__ __forceinline__ uint4 search(const Split& split, Edge rows, Edge columns) {
-  if ((rows.reach | columns.reach) < 0) return {};
-  int first = rows.first + columns.first, down = split.pitch, across = sizeof(uint4);
-  if (split.to_squares && min(rows.reach, columns.reach) > 0) {
-    first += split.to_squares;
-    rows.reach -= down;
-    columns.reach -= across;
-    down *= 2;
-    across *= 2;
-  }
-  const auto search_row = [&](int at) {
-    const int last = at + columns.reach;
-    uint4 best = shared_at<uint4>(last);
-#pragma unroll 1
-    for (; at < last; at += across) best = maximum<T>(best, shared_at<uint4>(at));
-    return best;
-  };
-  const int last = first + rows.reach;
-  uint4 best = search_row(last);
-#pragma unroll 1
-  for (; first < last; first += down) best = maximum<T>(best, search_row(first));
-  return best;
-}
 
 // The boxes that are listed from the byte `first` to `end`, and a thread's place among their bins.
 struct Round {
@@ -191,16 +62,26 @@ __device__ __forceinline__ void pool_to_vectors(const Geometry& shape, const Spl
         shared_at<T>(traded + turn * kBuffer + (c * round.bins + round.bin) * sizeof(T)) =
             values.at[c];
     }
+    if constexpr (kHasBulkCopies) {
+      publish_shared();
+      await_bulk_stores();
+    }
     __syncthreads();
 #pragma unroll
-    for (int turn = 0; turn < kBatch; ++turn)
-      if (const int at = first + turn * round.advance + round.own; at < round.end)
-        __stcs(reinterpret_cast<uint4*>(
-                   advanced(output, shared_at<Header>(at).box, shape.channels * round.bins)),
-               shared_at<uint4>(traded + turn * kBuffer + round.bin * sizeof(uint4)));
+    for (int turn = 0; turn < kBatch; ++turn) {
+      const int at = first + turn * round.advance + round.own;
+      if (at >= round.end || (kHasBulkCopies && round.bin > 0)) break;
+      T* to = advanced(output, shared_at<Header>(at).box, shape.channels * round.bins);
+      const uint4* from = &shared_at<uint4>(traded + turn * kBuffer) + round.bin;
+      if constexpr (kHasBulkCopies)
+        store_bulk(to, from, round.bins * sizeof(uint4));
+      else
+        __stcs(reinterpret_cast<uint4*>(to), *from);
+    }
     traded += to_other;
     to_other = -to_other;
   }
+  if constexpr (kHasBulkCopies) await_bulk_stores();
 }
 
 template <class T, bool kBanded>
