@@ -143,6 +143,13 @@ def large_lookup(shape):
     )
 
 
+def large_roi_pool(shape, count):
+    x, corners = torch.randn(shape), torch.rand(count, 2, 2) * torch.tensor([shape[3], shape[2]])
+    images = torch.randint(-1, shape[0], (count, 1))
+    boxes = torch.cat([images, corners.amin(1), corners.amax(1)], 1)
+    return lambda dtype: ops.roi_pool(x.to(dtype), boxes, (9, 2))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kernel", "build"),
@@ -156,10 +163,12 @@ def large_lookup(shape):
             "few_outputs_mma", lambda: large_deconv((2, 261, 23, 150), 3, 4, 2), id="deep"
         ),
         pytest.param("tiled", lambda: large_lookup((2, 261, 53, 90)), id="lookup"),
+        pytest.param("staged", lambda: large_roi_pool((3, 344, 30, 41), 4000), id="rounds"),
+        pytest.param("staged", lambda: large_roi_pool((2, 513, 130, 120), 1500), id="bands"),
     ],
 )
 def test_calls_that_fill_the_gpu(kernel, build, dtype):
-    """These take other stages than small calls do, and overlap the kernel that prepares them."""
+    """These take more rounds and other stages than small calls, and overlap their preparation."""
     skip_if_unavailable(kernel, torch.float16)
     with nodes.recording() as calls:
         build()(dtype)

@@ -119,22 +119,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int list = split.to_list;
   int& listed = shared_at<int>(list + split.round_boxes * split.record);
 
+  if (threadIdx.x == 0) listed = 0;
   for (int top = 0; top < (kWriting == Writing::Bands ? shape.height : 1); top += split.band_rows) {
     const Band band{top, min(top + split.band_rows, shape.height)};
-    for (int first = first_box; first < end_box; first += split.round_boxes) {
-      if (threadIdx.x == 0) listed = 0;
-      const int box = first + threadIdx.x;
-      const bool exists = threadIdx.x < split.round_boxes && box < end_box;
-      const int owner = exists ? shape.sample_of(box) : 0;
-      if (first == first_box)
-        stage(shape, split, x + top * shape.width, channels, band.bottom - top);
-      else
-        __syncthreads();
-      // A box of no image has only empty bins, which the first image's blocks write.
-      if (exists && max(owner, 0) == sample && band.takes(shape, box))
-        shared_at<Header>(list + atomicAdd(&listed, 1) * split.record) = {box, owner >= 0};
+    int box = first_box + threadIdx.x;
+    // Fetched ahead, since staging takes about as long.
+    int owner = box < end_box ? shape.sample_of(box) : 0;
+    stage(shape, split, x + top * shape.width, channels, band.bottom - top);
+    for (bool is_full = true; is_full;) {
+      // A thread lists its boxes of this image until the round is full. A box of no image has only
+      // empty bins, which the first image's blocks write.
+      while (box < end_box) {
+        if (max(owner, 0) == sample && band.takes(shape, box)) {
+          const int slot = atomicAdd(&listed, 1);
+          if (slot >= split.round_boxes) break;
+          shared_at<Header>(list + slot * split.record) = {box, owner >= 0};
+        }
+        if ((box += kThreads) < end_box) owner = shape.sample_of(box);
+      }
       __syncthreads();
-      const int count = listed;
+      is_full = listed > split.round_boxes;
+      const int count = min(listed, split.round_boxes);
       for (int at = threadIdx.x; at < count * split.edges.value; at += kThreads) {
         int slot = at;
         const int number = take(slot, split.edges), record = list + slot * split.record;
@@ -143,6 +148,7 @@ __global__ void __launch_bounds__(kThreads, 1)
             header.has_image ? edge_of(shape, split, band, header.box, number) : Edge{0, -1};
       }
       __syncthreads();
+      if (threadIdx.x == 0) listed = 0;
       const Round round(shape, split, count);
       if constexpr (kWriting == Writing::Vectors)
         pool_to_vectors<T>(shape, split, round, output + first_channel * shape.bins());
