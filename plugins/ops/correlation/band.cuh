@@ -23,8 +23,7 @@ struct BandGrid {
 //   kRowsOfB, kWarpsPerRow     a block's rows of b, and the warps on each
 //   kBlocks                    blocks per multiprocessor
 //   kRun, kChannels, kBuffers  pixels per copy, channels per stage, and stages
-//   kSkew                      how far past a multiple of 64 staged channels lie apart, for the
-//   banks
+//   kSkew                      how far past a multiple of 64 staged channels lie apart
 template <class T, class Layout>
 struct Band : Layout {
   using Layout::kStep, Layout::kRowsOfB, Layout::kRun, Layout::kChannels, Layout::kBuffers,
