@@ -16,6 +16,21 @@ struct alignas(16) Shift {
   T rows[kRowsOfA][kWarpWidth], padding[8];
 };
 
+// Calls visit(shift, run, row of a, tile, cell of that tile's sums) for a lane's wanted products.
+template <class B, int kRuns, int kTiles, class Visit>
+__device__ __forceinline__ void for_each_in_band(int lane, Visit visit) {
+  const int pixel = lane / 4;
+#pragma unroll
+  for (int at = 0; at < 2 * kTiles; ++at) {
+    const int tile = at / 2, column = at % 2, v = tile * kTile + lane % 4 * 2 + column - pixel;
+    if (!within(v, B::kShifts)) continue;
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run)
+#pragma unroll
+      for (int r = 0; r < kRowsOfA; ++r) visit(v, run, r, tile, r % 2 * 2 + column);
+  }
+}
+
 template <class T, class B>
 __device__ __forceinline__ void multiply_adjacent(const B& band, int j, int x, bool active,
                                                   Shift<T>* sorted) {
@@ -43,17 +58,10 @@ __device__ __forceinline__ void multiply_adjacent(const B& band, int j, int x, b
           multiply_add<T>(sums[run][pair][tile], a, b[run + tile]);
       }
   });
-#pragma unroll
-  for (int at = 0; at < 2 * kTiles; ++at) {
-    const int tile = at / 2, column = at % 2, v = tile * kTile + lane % 4 * 2 + column - pixel;
-    if (!within(v, B::kShifts)) continue;
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-#pragma unroll
-      for (int r = 0; r < kRowsOfA; ++r)
-        sorted[v].rows[r][run * kTile + pixel] =
-            T(sums[run][r / 2][tile][r % 2 * 2 + column] * band.maps.float_scale);
-  }
+  for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
+    sorted[v].rows[r][run * kTile + pixel] =
+        T(sums[run][r / 2][tile][cell] * band.maps.float_scale);
+  });
 }
 
 template <class T, class B>
@@ -87,20 +95,12 @@ __device__ __forceinline__ void multiply_by_parity(const B& band, int j, int x, 
         }
       }
   });
-#pragma unroll
-  for (int at = 0; at < 2 * kTiles; ++at) {
-    const int tile = at / 2, column = at % 2, v = tile * kTile + lane % 4 * 2 + column - pixel;
-    if (!within(v, B::kShifts)) continue;
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-#pragma unroll
-      for (int r = 0; r < kRowsOfA; ++r) {
-        const auto& parities = sums[run][r / 2][tile];
-        const float pair[] = {parities[0][r % 2 * 2 + column] * band.maps.float_scale,
-                              parities[1][r % 2 * 2 + column] * band.maps.float_scale};
-        reinterpret_cast<unsigned*>(sorted[v].rows[r])[run * kTile + pixel] = pack<2, T>(pair);
-      }
-  }
+  for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
+    const auto& parities = sums[run][r / 2][tile];
+    const float pair[] = {parities[0][cell] * band.maps.float_scale,
+                          parities[1][cell] * band.maps.float_scale};
+    reinterpret_cast<unsigned*>(sorted[v].rows[r])[run * kTile + pixel] = pack<2, T>(pair);
+  });
 }
 
 // Adjacent lanes write adjacent pieces of a row.
@@ -130,7 +130,8 @@ __global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
   using B = Band<T, Layout>;
   static_assert(B::kThreads / kWarp * B::kShifts * sizeof(Shift<T>) <= B::kStagedBytes);
   const B band(maps, grid);
-  const int warp = threadIdx.x / kWarp, j = warp / 2, x = warp % 2 * kWarpWidth;
+  const int warp = threadIdx.x / kWarp, j = warp / B::kWarpsPerRow,
+            x = warp % B::kWarpsPerRow * kWarpWidth;
   const bool active = band.has_b_row(j) && band.left + x < maps.x.input;
   Shift<T>* sorted = dynamic_shared<Shift<T>>() + warp * B::kShifts;
   if constexpr (B::kStep == 1)

@@ -8,6 +8,9 @@ namespace trt_plugins::correlation {
 
 constexpr int kQuad = 4;
 
+template <class T>
+using Quad = Word<kQuad * sizeof(T)>;
+
 struct QuadMaps : Pointwise {
   // The width in memory. Pixels past the map's own width are 0.
   int pitch;
@@ -22,12 +25,12 @@ struct QuadMaps : Pointwise {
   // kCount pixels of a row from `column` on, which is where `from` points. Those outside are 0.
   template <int kCount, class T>
   __device__ __forceinline__ void load_window(const T* from, int column, float* window) const {
-    using Quad = Word<kQuad * sizeof(T)>;
 #pragma unroll
     for (int at = 0; at < kCount; at += kQuad)
-      unpack<kQuad, T>(
-          within(column + at, pitch) ? __ldg(reinterpret_cast<const Quad*>(from + at)) : Quad{},
-          window + at);
+      unpack<kQuad, T>(within(column + at, pitch)
+                           ? __ldg(reinterpret_cast<const Quad<T>*>(from + at))
+                           : Quad<T>{},
+                       window + at);
   }
 };
 

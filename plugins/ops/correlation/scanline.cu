@@ -42,7 +42,6 @@ struct Item {
 
   template <int kUnroll>
   __device__ void sum(int first_channel, int channel_step, float (&sums)[kShifts][kQuad]) const {
-    using Quad = Word<kQuad * sizeof(T)>;
     const int row = y + maps.y.first + u * maps.y.step;
     if (!within(row, maps.y.input)) return;
     const int left = x + maps.x.first + first_v * kStep - (kStep < 0 ? kAdvance : 0);
@@ -53,7 +52,7 @@ struct Item {
 #pragma unroll kUnroll
     for (int c = first_channel; c < maps.channels; c += channel_step, a += advance, b += advance) {
       float pixels[kQuad], window[kSpan];
-      unpack<kQuad, T>(__ldg(reinterpret_cast<const Quad*>(a)), pixels);
+      unpack<kQuad, T>(__ldg(reinterpret_cast<const Quad<T>*>(a)), pixels);
       maps.load_window<kSpan>(b, left, window);
 #pragma unroll
       for (int v = 0; v < kShifts; ++v)

@@ -7,9 +7,6 @@ namespace {
 
 constexpr int kThreads = 128, kChannels = 8;
 
-template <class T>
-using Quad = Word<kQuad * sizeof(T)>;
-
 // The row and the first pixel of a quad of the padded maps.
 struct Position {
   int64_t slab;
