@@ -2,6 +2,7 @@
 
 import random
 
+import onnxruntime
 import pytest
 import torch
 from support import cases, hosts, nodes, tensorrt_host
@@ -67,6 +68,26 @@ def test_bad_attributes(op, host, capfd):
             message = message_of(lambda call=call: hosts.opened(host, call)(call), capfd)
             assert all(part in message for part in (f"{op}: ", spec.name, cause)), message
     assert hosts.opened(host, sample(op))(sample(op))
+
+
+@pytest.mark.parametrize(
+    ("op", "name", "value"),
+    [
+        ("PoolND", "stride", (2, 2)),
+        ("PoolND", "kernel_size", 2),
+        ("PoolND", "storage_order", 1),
+        ("Deconv", "groups", 4),
+        ("Deconv", "padding", "same"),
+        ("Carafe", "scale_factor", 2),
+        ("RoiMaxPool", "scale", 0.5),
+    ],
+)
+def test_onnxruntime_itself_refuses_likely_wrong_names(op, name, value):
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(native.library_path())
+    model = hosts.node_model(sample(op, **{name: value})).SerializeToString()
+    with pytest.raises(Exception, match=f"{op}: there is no attribute named '{name}'"):
+        onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
 @each_host

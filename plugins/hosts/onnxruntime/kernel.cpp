@@ -3,46 +3,10 @@
 #include <memory>
 
 #include "core/error.h"
+#include "hosts/onnxruntime/attributes.h"
 
 namespace trt_plugins::onnxruntime {
 namespace {
-
-// An absent attribute and one of another type fail alike, so every type is tried. The node then
-// refuses a mistyped value, rather than taking its default.
-std::optional<AttributeValue> read_attribute(const OrtApi& api, const OrtKernelInfo* info,
-                                             const Op& op, const char* name) {
-  const auto found = [&](OrtStatus* status) {
-    if (status) api.ReleaseStatus(status);
-    return !status;
-  };
-  if (int64_t value; found(api.KernelInfoGetAttribute_int64(info, name, &value))) return value;
-  if (float value; found(api.KernelInfoGetAttribute_float(info, name, &value))) return value;
-  size_t size = 0;
-  if (found(api.KernelInfoGetAttribute_string(info, name, nullptr, &size))) {
-    std::string text(size, '\0');
-    check(api, api.KernelInfoGetAttribute_string(info, name, text.data(), &size));
-    text.pop_back();
-    return text;
-  }
-  if (found(api.KernelInfoGetAttributeArray_float(info, name, nullptr, &size)))
-    require(size == 0, op.name, ": attribute ", name, " is a list of floats, which no op takes");
-  if (!found(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &size)))
-    return std::nullopt;
-  std::vector<int64_t> list(size);
-  check(api, api.KernelInfoGetAttributeArray_int64(info, name, list.data(), &size));
-  return list;
-}
-
-std::vector<NamedAttribute> read_attributes(const OrtApi& api, const OrtKernelInfo* info,
-                                            const Op& op) {
-  std::vector<NamedAttribute> given;
-  const auto read = [&](const char* name) {
-    if (auto value = read_attribute(api, info, op, name)) given.push_back({name, *value});
-  };
-  read("plugin_version");
-  for (const AttributeSpec& spec : op.attributes) read(spec.name);
-  return given;
-}
 
 ParallelFor on_session_pool(const OrtApi& api, const OrtKernelContext* context) {
   using Task = std::function<void(int64_t)>;
