@@ -82,26 +82,31 @@ def test_kernel_matches_plain(op, device, kernel, dtype):
             assert_matches(actual, expected, dtype, op in SELECTING, f"{call}, offset {offset}")
 
 
+def beyond_the_map(call):
+    """The outputs of a correlation that meet no pixel of b."""
+    ones = [torch.ones_like(x) for x in call.inputs]
+    return nodes.run_guarded(nodes.NodeCall(call.op, call.attributes, ones), "plain")[0] == 0
+
+
 @pytest.mark.parametrize(("op", "device", "kernel"), KERNELS)
-def test_non_finite_features_spread_no_further_than_in_plain(op, device, kernel):
+def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel):
     dtype = torch.float16 if kernel.endswith("mma") else torch.float32
     skip_if_unavailable(kernel, dtype)
-    for call in applicable_calls(op, device, kernel, dtype, 12 if device == "cuda" else 4):
-        for position in (
-            (0, 1) if op.startswith("Correlation") else (0, -1) if op == "CorrLookup" else (0,)
-        ):
-            flat = call.inputs[position].view(-1)
-            flat[torch.randint(len(flat), (3,))] = torch.tensor(
-                [torch.nan, torch.inf, -torch.inf], dtype=dtype
-            )
-        expected, actual = (
-            nodes.run_guarded(call, "plain"),
-            nodes.run_guarded(call.to(device), kernel),
-        )
-        if op in (*SELECTING, "PoolND"):
-            assert_matches(actual, expected, dtype, note=str(call))
-        finite = expected[0].isfinite()
-        assert_matches(actual[0].cpu()[finite], expected[0][finite], dtype, note=str(call))
+    spoiled = 0
+    for call in applicable_calls(op, device, kernel, dtype, 12 if device == "cuda" else 6):
+        for at, x in enumerate(call.inputs):
+            port = native.op_table()[op].input(at)
+            if port.role == "features" and port.name not in ("weight", "bias", "grad"):
+                unusual = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
+                x.view(-1)[torch.randint(x.numel(), (3,))] = unusual
+        expected = nodes.run_guarded(call, "plain")
+        actual = [y.cpu() for y in nodes.run_guarded(call.to(device), kernel)]
+        if op == "Correlation" and device == "cuda" and kernel != "plain":
+            # The one exception in docs/ops.md.
+            expected[0][beyond_the_map(call) & (actual[0] == 0)] = 0
+        assert_matches(actual, expected, dtype, note=str(call))
+        spoiled += not expected[0].isfinite().all()
+    assert spoiled or op == "RoiMaxPoolGradient"
 
 
 @pytest.mark.gpu

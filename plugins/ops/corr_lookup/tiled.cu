@@ -84,7 +84,7 @@ __device__ __forceinline__ float trade(float first, float second, int bit) {
 template <class T>
 struct Search {
   const Tiling& tiling;
-  // The sample's maps from the lane's first chunk on. A spare lane repeats another's, with zeros.
+  // The sample's maps from the lane's first chunk on. A spare lane has none, and reads zeros.
   const Chunk<T>* maps;
   bool spare;
   int level_start, level_width, place;
@@ -97,7 +97,8 @@ struct Search {
     const auto* first = reinterpret_cast<const Chunk<T>*>(reinterpret_cast<const char*>(maps) +
                                                           uint64_t{position} * step);
 #pragma unroll
-    for (int at = 0; at < kChunks; ++at) chunks[at] = __ldg(first + at * kWarp);
+    for (int at = 0; at < kChunks; ++at)
+      chunks[at] = kChunks == 1 && spare ? Chunk<T>{} : __ldg(first + at * kWarp);
   }
 
   template <int kChunks>
@@ -134,10 +135,7 @@ struct Search {
     for (int at = 0; at < kAhead; ++at) fetch(__shfl_sync(kWholeWarp, next.x, at), ahead[at]);
     Features<kChunks> features;
 #pragma unroll
-    for (int i = 0; i < kPixels; ++i) {
-      if (kChunks == 1 && spare) own[i][0] = {};
-      widen_all(own[i], features.values[i]);
-    }
+    for (int i = 0; i < kPixels; ++i) widen_all(own[i], features.values[i]);
 
 #pragma unroll 1
     for (int first = 0; first < count; first += kGroup) {

@@ -38,8 +38,14 @@ void run_rows(const Call& call, const Pointwise& shape, int64_t begin, int64_t e
       const int row = y + shape.y.first + u * shape.y.step;
       float* output = call.outputs[0].as<float>() + shape.output_offset(slab, u, 0) + y * width;
       if (!within(row, shape.y.input)) {
-        for (int v = 0; v < shape.x.shifts; ++v)
-          std::fill_n(output + v * shape.output_plane(), width, 0.0f);
+        // Every shift meets zeros, which leave NaN where a is not finite.
+        for (int x = 0; x < width; x += S::kLanes) {
+          typename S::Vector sum = {};
+          for (int64_t at = 0; at < shape.channels * line; at += line)
+            sum += S::load(&a[at + x]) * 0.0f;
+          for (int v = 0; v < shape.x.shifts; ++v)
+            S::store(output + v * shape.output_plane() + x, sum, width - x);
+        }
         continue;
       }
       copy_rows(shape, call.inputs[1].as<float>(), slab, row, line, &b[margin]);
