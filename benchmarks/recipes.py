@@ -13,8 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import trt_plugins
-from trt_plugins import files
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import runtimes
 
 # name: (module, its arguments, size, whether the model runs without a compiled extension)
@@ -32,12 +31,13 @@ RECIPES: dict[str, tuple[str, dict[str, Any], tuple[int, int], bool]] = {
 
 
 def describe(path: Path, inputs: tuple[Any, ...]) -> str:
-    model = files.load_model(path, weights=False)
+    model = storage.load_model(path)
     feed = {
-        info.name: x.numpy()
+        graphs.name_of(info): x.numpy()
         for info, x in zip(graphs.graph_inputs(model), pytree.tree_leaves(inputs), strict=True)
     }
-    return f"{len(graphs.all_nodes(model))} nodes, {runtimes.load(runtimes.ORT_CPU, path, feed).milliseconds():.0f} ms"
+    milliseconds = runtimes.load(runtimes.ORT_CPU, path, feed).milliseconds()
+    return f"{len(list(model.graph.all_nodes()))} nodes, {milliseconds:.0f} ms"
 
 
 def measure(name: str, folder: Path) -> str:

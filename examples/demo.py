@@ -12,11 +12,13 @@ import onnxruntime
 import skimage
 import torch
 from matplotlib.patches import Rectangle
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.nn import functional
 
 import trt_plugins
 from models.stereo import StereoNet
+from trt_plugins import PluginError, files
+from trt_plugins.errors import first_line
 from trt_plugins.runtime import runtimes
 
 # Things in the motorcycle picture, as shares of its width and height.
@@ -32,15 +34,28 @@ BOXES = np.array(
 BAD_PIXELS = 2
 
 
+def read_image(path: Path) -> np.ndarray:
+    """Upright RGB from 0 to 255. A grey image of 16 bits keeps its finer steps as fractions."""
+    try:
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise PluginError(f"cannot read {path}: {first_line(error)}") from None
+    if image.mode == "F":
+        raise PluginError(f"cannot read {path}: it has floats, expected 8 or 16 bits a channel")
+    if image.mode.startswith("I"):
+        # Pillow's own conversion would clip these values at 255.
+        grey = np.asarray(image).astype(np.float32) / 257
+        return np.stack([grey] * 3, axis=-1)
+    return np.asarray(image.convert("RGBA").convert("RGB"))
+
+
 def load_pair(paths: list[Path]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     if not paths:
         return skimage.data.stereo_motorcycle()
-    try:
-        left, right = (np.asarray(Image.open(path).convert("RGB")) for path in paths)
-    except OSError as error:
-        sys.exit(f"cannot read the images: {error}")
+    left, right = map(read_image, paths)
     if left.shape != right.shape or min(left.shape[:2]) < 16:
-        sys.exit(
+        raise PluginError(
             f"the images are {left.shape[:2]} and {right.shape[:2]}, expected one size of at least 16 x 16"
         )
     return left, right, None
@@ -85,7 +100,7 @@ def draw(
     figure, axes = plt.subplots(
         1, 4, figsize=(14, 3.5 * image.shape[0] / image.shape[1] + 0.4), layout="constrained"
     )
-    axes[0].imshow(image)
+    axes[0].imshow(image / 255)
     axes[1].imshow(disparity, cmap="turbo", vmin=0)
     error_title = "Error: no ground truth"
     if truth is not None:
@@ -95,7 +110,7 @@ def draw(
             vmax=4 * BAD_PIXELS,
         )
         error_title = f"Error: {bad_share(disparity, truth):.1%} off by more than {BAD_PIXELS}"
-    axes[3].imshow(image)
+    axes[3].imshow(image / 255)
     for (x1, y1, x2, y2), value in zip(boxes, nearest, strict=True):
         axes[3].add_patch(
             Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color="yellow", linewidth=2)
@@ -122,6 +137,19 @@ def main() -> int:
     arguments = parser.parse_args()
     if len(arguments.images) not in (0, 2):
         parser.error("give two images, or none")
+    if arguments.disparities < 1:
+        parser.error("--disparities must be at least 1")
+    try:
+        run(arguments)
+    except (PluginError, OSError) as error:
+        print(first_line(error), file=sys.stderr)
+        return 2
+    return 0
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for name in ("stereo.onnx", "stereo.png"):
+        files.refuse_overwriting(arguments.output / name, arguments.images)
     left, right, truth = load_pair(arguments.images)
     height, width = left.shape[:2]
     boxes = BOXES * [width, height, width, height]
@@ -179,7 +207,6 @@ def main() -> int:
         nearest,
     )
     print(f"\nSaved {arguments.output / 'stereo.png'}")
-    return 0
 
 
 if __name__ == "__main__":

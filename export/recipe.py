@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 import trt_plugins
+from trt_plugins import files
+from trt_plugins.errors import first_line
 
 FREE = torch.export.Dim.DYNAMIC
 
@@ -37,9 +39,15 @@ def main(build: Callable[..., Recipe], variants: tuple[str, ...] = ()) -> None:
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
     parser.add_argument("--portable", action="store_true")
     given = parser.parse_args()
-    recipe = build(*([given.variant] if variants else []), checkpoint=given.checkpoint)
-    print(
-        recipe.export(
+    try:
+        for written in (given.target, f"{given.target}.data"):
+            files.refuse_overwriting(
+                written, [given.checkpoint, *files.source_files([build, main])]
+            )
+        recipe = build(*([given.variant] if variants else []), checkpoint=given.checkpoint)
+        report = recipe.export(
             given.target, given.size, dtype=getattr(torch, given.dtype), portable=given.portable
         )
-    )
+    except (trt_plugins.PluginError, OSError) as error:
+        parser.exit(2, f"{first_line(error)}\n")
+    print(report)

@@ -3,6 +3,7 @@ from torch import Tensor, nn
 from torchvision.models.optical_flow import raft_large
 
 from export import recipe
+from trt_plugins.checkpoints import load_weights
 
 
 class FinalFlow(nn.Module):
@@ -18,7 +19,7 @@ def build(checkpoint: str | None = None, updates: int = 12) -> recipe.Recipe:
     """torchvision's RAFT, on images in [-1, 1] whose sides are multiples of 8."""
     raft = raft_large()
     if checkpoint:
-        raft.load_state_dict(torch.load(checkpoint, map_location="cpu"))
+        load_weights(raft, checkpoint)
     sides = {
         axis: 8 * torch.export.Dim(name, min=16, max=512)
         for axis, name in ((2, "height"), (3, "width"))

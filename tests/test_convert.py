@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.nn import functional
 import trt_plugins
 from models import stock
 from trt_plugins import PluginError
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, storage
 
 WEIGHTS = {"depthwise": (3, 1, 4, 4), "dense": (3, 2, 2, 2)}
 
@@ -66,15 +67,15 @@ def test_portable_form(name, dynamic, tmp_path):
                     strict=False,
                 )
             ]
-            node = hosts.node_model(call).graph.node[0]
+            node = ir.from_proto(hosts.node_model(call)).graph[0]
             model = graphs.single_node_model(
                 node,
                 {
-                    name: trt_plugins.native.TensorType(*kind)
-                    for name, kind in zip(node.input, free, strict=True)
+                    value.name: trt_plugins.native.TensorType(*kind)
+                    for value, kind in zip(node.inputs, free, strict=True)
                 },
             )
-            onnx.save(model, tmp_path / "ours.onnx")
+            storage.write_model(model, tmp_path / "ours.onnx")
             assert not trt_plugins.convert(
                 tmp_path / "ours.onnx", tmp_path / "standard.onnx", portable=True
             ).plugin_nodes
@@ -175,7 +176,7 @@ def test_subgraphs_constant_weights_and_relu6(tmp_path):
         }""",
     )
     target, _ = converted(source)
-    (node,) = filter(graphs.is_ours, graphs.all_nodes(onnx.load(target)))
+    (node,) = filter(graphs.is_ours, ir.load(target).graph.all_nodes())
     assert graphs.attributes_of(node)["activation"] == "relu6"
     inputs = [torch.tensor(True), torch.randn(1, 2, 4, 4)]
     assert_matches(
@@ -258,10 +259,9 @@ def test_op_with_no_portable_form_is_an_error(tmp_path):
     types = {
         name: trt_plugins.native.TensorType("float32", shape) for name, shape in shapes.items()
     }
-    onnx.save(
-        graphs.single_node_model(graphs.plugin_node("Deconv", ["x", "w"], ["y"]), types),
-        tmp_path / "source.onnx",
-    )
+    node = graphs.plugin_node("Deconv", [ir.Value(name=name) for name in shapes])
+    node.outputs[0].name = "y"
+    storage.write_model(graphs.single_node_model(node, types), tmp_path / "source.onnx")
     with pytest.raises(PluginError, match="Deconv 'y' has no portable form"):
         trt_plugins.convert(tmp_path / "source.onnx", tmp_path / "target.onnx", portable=True)
     assert [file.name for file in tmp_path.iterdir()] == ["source.onnx"]

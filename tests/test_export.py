@@ -4,6 +4,7 @@ import collections
 
 import numpy as np
 import onnx
+import onnx_ir
 import onnxruntime
 import pytest
 import torch
@@ -16,7 +17,7 @@ from examples import demo, train
 from models import networks
 from models.stereo import StereoNet
 from trt_plugins import PluginError, native, ops
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, inference
 from trt_plugins.runtime.session import CUDA
 
 FREE = torch.export.Dim.DYNAMIC
@@ -75,10 +76,12 @@ def test_bare_export_gives_one_typed_node_per_op(bare_export):
     assert sorted(hosts.plugin_nodes(written)) == sorted(
         op.name for op in native.op_table().values() if op.deployed
     )
-    facts = graphs.Facts(written if "dynamo" in str(bare_export[1]) else graphs.with_types(written))
-    for node in filter(graphs.is_ours, written.graph.node):
+    model = onnx_ir.from_proto(written)
+    if "dynamo" not in str(bare_export[1]):
+        inference.infer_types(model)
+    for node in filter(graphs.is_ours, model.graph):
         assert native.NODE_IDENTITY.items() <= graphs.attributes_of(node).items()
-        assert all(map(facts.tensor_type, node.output))
+        assert all(map(graphs.tensor_type, node.outputs))
 
 
 @pytest.mark.parametrize("form", ["as written", "portable", "slimmed", "optimised"])
@@ -167,13 +170,13 @@ def test_half_precision_keeps_boxes_and_the_interface_in_float32(half, tmp_path)
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
     written = onnx.load(path)
     onnx.checker.check_model(written, full_check=True)
-    facts, code = graphs.Facts(written), native.TYPE_CODES[str(half).removeprefix("torch.")]
-    assert {facts.types[info.name] for info in [*written.graph.input, *written.graph.output]} == {
+    written, code = onnx_ir.from_proto(written), native.TYPE_CODES[str(half).removeprefix("torch.")]
+    assert {value.dtype for value in [*written.graph.inputs, *written.graph.outputs]} == {
         onnx.TensorProto.FLOAT
     }
     assert {
-        facts.types[node.input[0]]
-        for node in written.graph.node
+        node.inputs[0].dtype
+        for node in written.graph
         if graphs.is_ours(node) or node.op_type == "Conv"
     } == {code}
     if half == torch.bfloat16:

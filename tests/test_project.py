@@ -12,8 +12,8 @@ import trt_plugins
 from trt_plugins import native
 
 ROOT = Path(__file__).parents[1]
-ANYONE_MAY_USE = {"native", "errors", "files"}
-# The runtime reads files through onnx.graphs, which is below `convert` and `export`.
+ANYONE_MAY_USE = {"native", "errors", "files", "deconv_policy"}
+# The runtime reads files through these parts of onnx/, which are below `convert` and `export`.
 MAY_USE = {
     "ops": set(),
     "nn": {"ops"},
@@ -21,7 +21,7 @@ MAY_USE = {
     "capture": {"compat", "ops"},
     "onnx": set(),
     "onnx/export.py": {"capture", "ops", "runtime"},
-    "runtime": {"onnx.graphs"},
+    "runtime": {"onnx.graphs", "onnx.storage", "onnx.validation"},
 }
 
 

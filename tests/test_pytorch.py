@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import onnx_ir
 import pytest
 import torch
 from support import cases, hosts
@@ -165,7 +166,7 @@ def test_state_dicts_are_pytorchs():
 def test_tf32_follows_pytorchs_setting(allowed):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
         written = hosts.legacy_export(ops.conv_transpose, [torch.ones(1, 1, 2, 2)] * 2)
-    assert graphs.attributes_of(written.graph.node[-1])["allow_tf32"] == allowed
+    assert graphs.attributes_of(onnx_ir.from_proto(written).graph[-1])["allow_tf32"] == allowed
 
 
 @pytest.mark.gpu

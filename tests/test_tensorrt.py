@@ -7,14 +7,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 import torch
 
 import trt_plugins
 from trt_plugins import PluginError, native
 from trt_plugins.cli import main
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import comparison, profiles, runtimes, samples
 
 ROOT = Path(__file__).parents[1]
@@ -98,7 +97,7 @@ def roi_file(tmp_path):
         "x0": native.TensorType("float32", (1, 4, 12, 16)),
         "boxes1": native.TensorType("float32", (None, 5)),
     }
-    onnx.save(graphs.single_node_model(node, types), tmp_path / "roi.onnx")
+    storage.write_model(graphs.single_node_model(node, types), tmp_path / "roi.onnx")
     return tmp_path / "roi.onnx", node, feed
 
 

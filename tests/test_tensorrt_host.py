@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 import torch
 from support import cases, hosts, nodes, tensorrt_host
@@ -177,6 +178,8 @@ def test_version_1_files_and_states_still_give_the_same_results(op, device):
         (name, kind, bytes.fromhex(data))
         for name, kind, data in json.loads((FIXTURES / f"{op}.state.json").read_text())
     ]
-    call = nodes.NodeCall(op, graphs.attributes_of(node), inputs).to(device)
+    call = nodes.NodeCall(op, graphs.attributes_of(onnx_ir.from_proto(model).graph[0]), inputs).to(
+        device
+    )
     layer = hosts.build_layer(call)
     assert_matches(hosts.enqueue(layer, Context(layer.creator, state), call), expected)

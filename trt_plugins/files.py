@@ -1,60 +1,112 @@
-"""Reading and writing model files, so that a failure leaves nothing half written."""
+"""Writing files so that nothing is lost: no input is overwritten, and no file is half written."""
 
 import contextlib
+import inspect
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-import onnx
-from google.protobuf.message import DecodeError
+from typing import Any
 
 from trt_plugins.errors import PluginError
 
 PathLike = str | os.PathLike[str]
-_LARGEST_INLINE_MODEL = 2**31 - 2**24
+
+
+def _real(path: PathLike) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def is_same_name(first: PathLike, second: PathLike) -> bool:
+    """Whether two paths are one entry of one folder, and not merely links to one file."""
+    a, b = Path(first), Path(second)
+    return a.name == b.name and _real(a.parent) == _real(b.parent)
+
+
+def refuse_overwriting(target: PathLike, inputs: Iterable[PathLike | None]) -> None:
+    """Raises a PluginError if `target` is one of `inputs`, under any name. None is skipped."""
+    real, exists = _real(target), Path(target).exists()
+    for given in filter(None, inputs):
+        is_hard_link = exists and Path(given).exists() and Path(target).samefile(given)
+        if is_hard_link or real == _real(given):
+            raise PluginError(f"cannot write {target}: that would overwrite the input {given}")
+
+
+def source_files(definitions: Iterable[Any]) -> set[str]:
+    """The files that define these classes, functions or modules. Built-in ones have none."""
+    found = set()
+    for definition in set(definitions):
+        with contextlib.suppress(TypeError, OSError):
+            found.add(inspect.getfile(definition))
+    return found
 
 
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Gives a path to write to. On success it, and any file put beside it, moves into place."""
-    target = Path(path)
-    if not target.parent.is_dir() or target.is_dir():
+def replacing(path: PathLike, inputs: Iterable[PathLike | None] = ()) -> Iterator[Path]:
+    """Gives a draft to write. If no error follows, it moves to `path`, with any file put beside it.
+
+    A symbolic link is written through, a file keeps its mode, and a pipe or device is written to.
+
+    Args:
+        path: The target.
+        inputs: Files that neither the target nor a file beside it may overwrite.
+    """
+    target, real, protected = Path(path), _real(path), list(inputs)
+    if target.is_dir() or real.is_symlink() or not (target.exists() or real.parent.is_dir()):
         raise PluginError(f"cannot write {target}: it is a folder, or its folder does not exist")
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+    refuse_overwriting(target, protected)
+    is_stream = target.exists() and not target.is_file()
+    with _writing(target):
+        scratch = tempfile.TemporaryDirectory(
+            dir=None if is_stream else real.parent, prefix=".partial-"
+        )
+    with scratch as folder:
         draft = Path(folder, target.name)
         yield draft
-        for written in sorted(Path(folder).iterdir(), key=lambda file: file == draft):
-            written.replace(target.with_name(written.name))
+        companions = [file for file in Path(folder).iterdir() if file != draft]
+        with _writing(target):
+            if is_stream:
+                _pour(draft, companions, target)
+            else:
+                _move_into_place(draft, companions, target, protected)
 
 
-def load_model(path: PathLike, weights: bool = True) -> onnx.ModelProto:
-    """`weights` says whether external data is read too."""
+@contextlib.contextmanager
+def _writing(target: Path) -> Iterator[None]:
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=weights)
-    except DecodeError:
-        raise PluginError(f"{path} is not an ONNX file, or is truncated") from None
+        yield
     except OSError as error:
-        raise PluginError(f"cannot read {path}: {error.strerror}") from None
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise PluginError(f"cannot read the external data of {path}: {error}") from None
-    if not model.graph.output or not model.opset_import:
-        raise PluginError(f"{path} is not an ONNX file, or is truncated")
-    return model
+        raise PluginError(f"cannot write {target}: {error.strerror}") from None
 
 
-def has_external_data(path: PathLike) -> bool:
-    return any(tensor.external_data for tensor in load_model(path, weights=False).graph.initializer)
+def _pour(draft: Path, companions: list[Path], stream: Path) -> None:
+    if companions:
+        raise PluginError(f"cannot write {stream}: a pipe or device cannot hold external data")
+    with draft.open("rb") as source, stream.open("wb") as sink:
+        shutil.copyfileobj(source, sink)
 
 
-def write_model(model: onnx.ModelProto, path: Path, external_data: bool = False) -> None:
-    """Large weights go to `<name>.data` if asked, or if one file could not hold them."""
-    external_data |= (
-        sum(len(tensor.raw_data) for tensor in model.graph.initializer) > _LARGEST_INLINE_MODEL
-    )
-    if external_data:
-        onnx.external_data_helper.convert_model_to_external_data(model, location=None)
-        for tensor in onnx.external_data_helper._get_all_tensors(model):
-            for entry in tensor.external_data:
-                entry.value = f"{path.name}.data" if entry.key == "location" else entry.value
-    onnx.save(model, path, format="protobuf")
+def _move_into_place(
+    draft: Path, companions: list[Path], target: Path, protected: list[PathLike | None]
+) -> None:
+    real = _real(target)
+    for companion in companions:
+        for place in (target.with_name(companion.name), real.with_name(companion.name)):
+            refuse_overwriting(place, protected)
+            if _real(place) == real or (place.exists() and not place.is_file()):
+                raise PluginError(f"cannot write {place}: something else has that name")
+    for companion in companions:
+        stored, named = _real(real.with_name(companion.name)), target.with_name(companion.name)
+        _move(companion, stored, modes_from=[stored, real])
+        # The target is a link into another folder, and must open under both of its names.
+        if _real(named) != stored:
+            named.unlink(missing_ok=True)
+            named.symlink_to(os.path.relpath(stored, _real(named.parent)))
+    _move(draft, real, modes_from=[real])
+
+
+def _move(written: Path, place: Path, modes_from: list[Path]) -> None:
+    if earlier := next(filter(Path.exists, modes_from), None):
+        shutil.copymode(earlier, written)
+    shutil.move(written, place)

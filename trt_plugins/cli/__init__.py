@@ -25,6 +25,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed = parser.parse_args(arguments)
     try:
         return int(parsed.run(parsed))
-    except (PluginError, ModuleNotFoundError, OSError) as error:
+    except (PluginError, ModuleNotFoundError, OSError, MemoryError) as error:
         print(f"trt-plugins {parsed.command}: {first_line(error)}", file=sys.stderr)
         return 2

@@ -1,8 +1,13 @@
 """Options that several commands share."""
 
 import argparse
+import math
 
-from trt_plugins.onnx.rewrites import DECONV_POLICIES
+import onnx_ir as ir
+
+from trt_plugins import deconv_policy
+from trt_plugins.errors import PluginError
+from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import probing, profiles
 from trt_plugins.runtime.runtimes import Arrays
 
@@ -17,7 +22,7 @@ def add_rewriting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--portable", action="store_true", help="write standard operators only")
     parser.add_argument(
         "--deconv",
-        choices=DECONV_POLICIES,
+        choices=deconv_policy.POLICIES,
         default="auto",
         help="which ConvTranspose nodes become ours",
     )
@@ -34,6 +39,20 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         "--inputs", metavar="FILE.npz", help="inputs by name; the rest are generated"
     )
     parser.add_argument("--seed", type=int, default=0)
+
+
+def require_finite(flag: str, number: float | None) -> None:
+    if number is not None and not 0 <= number < math.inf:
+        raise PluginError(f"{flag} is {number}, expected a finite number of at least 0")
+
+
+def load_with_same_inputs(path: str, other: str | None) -> list[ir.Model]:
+    """One model, or two whose inputs have the same names."""
+    models = [storage.load_model(given) for given in (path, other) if given is not None]
+    names = [sorted(map(graphs.name_of, graphs.graph_inputs(model))) for model in models]
+    if names[0] != names[-1]:
+        raise PluginError(f"{other} has the inputs {names[1]}, but {path} has {names[0]}")
+    return models
 
 
 def inputs_for(model: str, parsed: argparse.Namespace) -> Arrays:

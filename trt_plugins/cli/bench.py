@@ -2,10 +2,8 @@
 
 import argparse
 
-from trt_plugins import files
 from trt_plugins.cli import _options
-from trt_plugins.errors import PluginError, first_line
-from trt_plugins.onnx import graphs
+from trt_plugins.errors import first_line
 from trt_plugins.runtime import runtimes
 
 
@@ -19,14 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(parsed: argparse.Namespace) -> int:
-    feed, paths = (
-        _options.inputs_for(parsed.model, parsed),
-        list(filter(None, (parsed.model, parsed.other))),
-    )
-    for path in paths:
-        names = [info.name for info in graphs.graph_inputs(files.load_model(path, weights=False))]
-        if set(names) != set(feed):
-            raise PluginError(f"{path} has the inputs {names}, but {parsed.model} has {list(feed)}")
+    _options.require_finite("--seconds", parsed.seconds)
+    _options.load_with_same_inputs(parsed.model, parsed.other)
+    feed = _options.inputs_for(parsed.model, parsed)
+    paths = list(filter(None, (parsed.model, parsed.other)))
     print("Inputs: " + ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items()))
 
     failed = False

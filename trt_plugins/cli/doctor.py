@@ -13,6 +13,7 @@ from trt_plugins.runtime import comparison, runtimes, samples
 _PACKAGES = (
     "numpy",
     "onnx",
+    "onnx-ir",
     "polygraphy",
     "torch",
     "onnxscript",

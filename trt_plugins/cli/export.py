@@ -1,15 +1,12 @@
 """Export a PyTorch model to ONNX with our nodes."""
 
 import argparse
-import importlib
 import inspect
-import pickle
-import sys
-from pathlib import Path
 from typing import Any
 
 import trt_plugins
-from trt_plugins.cli import _options
+from trt_plugins import files
+from trt_plugins.cli import _options, _user_code
 from trt_plugins.errors import PluginError, import_extra
 from trt_plugins.runtime import profiles
 
@@ -35,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME:AXIS,...",
         help="the dynamic axes of those inputs, as x:0,2,3",
     )
-    parser.add_argument("--weights", help="a state dict to load")
+    parser.add_argument("--weights", help="a state dict, or a checkpoint that holds one")
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
     parser.add_argument("--opset", type=int)
     parser.add_argument(
@@ -45,20 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--no-check", action="store_true", help="do not run the file against the model"
     )
     _options.add_rewriting(parser)
-
-
-def _find(reference: str) -> Any:
-    place, _, name = reference.rpartition(":")
-    if not place:
-        raise PluginError(f"cannot read {reference!r}: expected MODULE:NAME or FILE.py:NAME")
-    file = Path(place)
-    if file.suffix == ".py" and not file.is_file():
-        raise PluginError(f"cannot read {file}: no such file")
-    sys.path.insert(0, str(file.parent if file.suffix == ".py" else Path.cwd()))
-    module = importlib.import_module(file.stem if file.suffix == ".py" else place)
-    if not hasattr(module, name):
-        raise PluginError(f"{place} has no '{name}'")
-    return getattr(module, name)
 
 
 def _dynamic_shapes(
@@ -75,27 +58,47 @@ def _dynamic_shapes(
     return tuple(axes.values())
 
 
+def _model_and_example(reference: str, shapes: dict[str, profiles.Shape]) -> tuple[Any, Any]:
+    torch = import_extra("torch")
+    with _user_code.imported(reference) as found:
+        made = found() if inspect.isclass(found) or inspect.isfunction(found) else found
+    given = made if isinstance(made, tuple) else (made, None)
+    if len(given) != 2 or not callable(given[0]):
+        raise PluginError(
+            f"{reference} gives a {type(made).__name__}, expected a model or (model, example inputs)"
+        )
+    if isinstance(made, tuple):
+        return given[0], given[1]
+    if not shapes:
+        raise PluginError(f"{reference} gives no example inputs, so --shapes must describe them")
+    return made, tuple(torch.randn(shape) for shape in shapes.values())
+
+
+def _load_weights(model: Any, path: str) -> None:
+    from trt_plugins.checkpoints import load_weights
+
+    # The model may be a bound method.
+    if entry := load_weights(getattr(model, "__self__", model), path):
+        print(f"Loaded the entry '{entry}' of {path}")
+
+
 def run(parsed: argparse.Namespace) -> int:
+    import_extra("torch")
+    with _user_code.errors_in_one_line(parsed.model):
+        return _export(parsed)
+
+
+def _export(parsed: argparse.Namespace) -> int:
     torch, shapes = import_extra("torch"), profiles.parse_shapes(parsed.shapes)
+    profiles.check_memory(shapes)
     if parsed.stand_ins:
         trt_plugins.compat.install()
-    found = _find(parsed.model)
-    made = found() if inspect.isclass(found) or inspect.isfunction(found) else found
-    model, example = (
-        made
-        if isinstance(made, tuple)
-        else (made, tuple(torch.randn(shape) for shape in shapes.values()))
-    )
-    if not isinstance(made, tuple) and not shapes:
-        raise PluginError(f"{parsed.model} gives no example inputs, so --shapes must describe them")
+    with _user_code.files_read() as inputs:
+        model, example = _model_and_example(parsed.model, shapes)
+    for written in (parsed.target, f"{parsed.target}.data"):
+        files.refuse_overwriting(written, [parsed.weights, *inputs])
     if parsed.weights:
-        try:
-            state = torch.load(parsed.weights, map_location="cpu", weights_only=True)
-            model.load_state_dict(state.get("state_dict", state))
-        except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            raise PluginError(
-                f"cannot load {parsed.weights}: {' '.join(str(error).split())[:300]}"
-            ) from None
+        _load_weights(model, parsed.weights)
 
     options: dict[str, Any] = {"input_names": list(shapes) or None} | (
         {"opset_version": parsed.opset} if parsed.opset else {}

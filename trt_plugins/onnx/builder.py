@@ -4,14 +4,13 @@ A size is a Python int where the file fixes it, and otherwise a one-element int6
 """
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Union
 
 import numpy as np
-import onnx
-from onnx import NodeProto, TensorProto, helper
+import onnx_ir as ir
+from onnx_ir import DataType
 
 from trt_plugins.onnx import graphs
 
@@ -26,8 +25,10 @@ def _binary(op_type: str, swapped: bool = False) -> Callable[["Value", Any], "Va
 
 
 class Value:
-    def __init__(self, graph: "Builder", name: str, element_type: int) -> None:
-        self.graph, self.name, self.type = graph, name, element_type
+    """An `onnx_ir` value, `raw`, whose operators and methods add nodes to a Builder."""
+
+    def __init__(self, graph: "Builder", raw: ir.Value, element_type: DataType) -> None:
+        self.graph, self.raw, self.type = graph, raw, element_type
 
     __add__, __radd__ = _binary("Add"), _binary("Add", True)
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", True)
@@ -39,8 +40,8 @@ class Value:
 
     @functools.cached_property
     def shape(self) -> list[Size]:
-        """Only of the inputs of the node being replaced."""
-        known = self.graph.facts.shapes[self.name]
+        """Only of values that were in the model already, with a known rank."""
+        known = graphs.sizes_of(self.raw)
         return [
             self.graph.op("Shape", self, start=at, end=at + 1) if size is None else size
             for at, size in enumerate(known)
@@ -49,7 +50,7 @@ class Value:
     def apply(self, op_type: str, *others: Any, **attributes: Any) -> "Value":
         return self.graph.op(op_type, self, *others, **attributes)
 
-    def cast(self, element_type: int) -> "Value":
+    def cast(self, element_type: DataType) -> "Value":
         return self if element_type == self.type else self.apply("Cast", to=element_type)
 
     def reshape(self, *sizes: Size) -> "Value":
@@ -97,36 +98,31 @@ def product(sizes: Sequence[Size]) -> Size:
 
 
 class Builder:
-    """Collects the nodes that replace others in one graph."""
+    """Collects new nodes, which `graphs.replace` then puts into a graph."""
 
-    _RESULT_TYPES = dict.fromkeys(("Less", "GreaterOrEqual"), TensorProto.BOOL) | dict.fromkeys(
-        ("Shape", "ArgMax"), TensorProto.INT64
+    _RESULT_TYPES = dict.fromkeys(("Less", "GreaterOrEqual"), DataType.BOOL) | dict.fromkeys(
+        ("Shape", "ArgMax"), DataType.INT64
     )
 
-    def __init__(self, facts: graphs.Facts) -> None:
-        self.facts = facts
-        self.nodes: list[NodeProto] = []
-        # Work that several replaced nodes of this graph have in common.
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[ir.Node] = []
+        # Work that several replaced nodes of one graph have in common.
         self.shared: dict[Any, Value] = {}
 
-    def fresh_name(self) -> str:
-        names = (f"trt_plugins_{number}" for number in itertools.count(len(self.facts.producers)))
-        name = next(
-            name
-            for name in names
-            if name not in self.facts.producers and name not in self.facts.types
-        )
-        self.facts.producers[name] = NodeProto()
-        return name
+    def take_nodes(self) -> list[ir.Node]:
+        """The nodes made since the last call."""
+        nodes, self.nodes = self.nodes, []
+        return nodes
 
-    def value(self, name: str) -> Value:
-        return Value(self, name, self.facts.types.get(name, 0))
+    def value(self, raw: ir.Value) -> Value:
+        return Value(self, raw, raw.dtype or DataType.UNDEFINED)
 
-    def constant(self, data: Any, element_type: int = TensorProto.INT64) -> Value:
-        array = np.asarray(data).astype(helper.tensor_dtype_to_np_dtype(element_type))
-        return self.op("Constant", value=onnx.numpy_helper.from_array(array), result=element_type)
+    def constant(self, data: Any, element_type: DataType = DataType.INT64) -> Value:
+        array = np.asarray(data).astype(element_type.numpy())
+        return self.op("Constant", value=ir.tensor(array, element_type), result=element_type)
 
-    def _operand(self, operand: Any, scalars: int) -> Value:
+    def _operand(self, operand: Any, scalars: DataType) -> Value:
         """A number takes the type `scalars`. A sequence is a list of sizes."""
         if isinstance(operand, Value):
             return operand
@@ -142,21 +138,32 @@ class Builder:
         self,
         op_type: str,
         *operands: Any,
-        scalars: int = 0,
-        result: int = 0,
+        scalars: DataType | None = None,
+        result: DataType | None = None,
         outputs: int = 1,
         **attributes: Any,
     ) -> Any:
+        """Adds a standard node, and gives its Value, or a list of them if it has several.
+
+        Args:
+            op_type: The operator.
+            operands: Values, numbers, or lists of sizes.
+            scalars: The type for operands that are numbers. By default, that of the first Value.
+            result: The type of the first output, where the operands do not show it.
+            outputs: How many outputs the node has. Those after the first count as int64.
+            attributes: The node's attributes.
+        """
         scalars = scalars or next(
             (x.type for x in operands[op_type == "Where" :] if isinstance(x, Value)),
-            TensorProto.INT64,
+            DataType.INT64,
         )
-        inputs = [self._operand(operand, scalars).name for operand in operands]
-        names = [self.fresh_name() for _ in range(outputs)]
-        self.nodes.append(helper.make_node(op_type, inputs, names, names[0], **attributes))
+        inputs = [self._operand(operand, scalars).raw for operand in operands]
+        node = ir.node(op_type, inputs, attributes, num_outputs=outputs)
+        self.nodes.append(node)
         result = result or attributes.get("to") or self._RESULT_TYPES.get(op_type, scalars)
         values = [
-            Value(self, name, TensorProto.INT64 if at else result) for at, name in enumerate(names)
+            Value(self, raw, DataType.INT64 if at else result)
+            for at, raw in enumerate(node.outputs)
         ]
         return values[0] if outputs == 1 else values
 
@@ -167,6 +174,22 @@ class Builder:
             else self.op("Range", 0, count.apply("Squeeze"), 1)
         )
 
-    def filled(self, sizes: Sequence[Size] | Value, element_type: int) -> Value:
+    def filled(self, sizes: Sequence[Size] | Value, element_type: DataType) -> Value:
         """Zeros. ConstantOfShape has no bfloat16 before opset 20."""
         return self.op("Expand", self.constant(0, element_type), sizes)
+
+    def argument(self, element_type: DataType, rank: int) -> Value:
+        """An input of the subgraph that this Builder's nodes will form."""
+        raw = ir.Value(type=ir.TensorType(element_type), shape=ir.Shape([None] * rank))
+        return Value(self, raw, element_type)
+
+    def subgraph(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> ir.Graph:
+        """This Builder's nodes as a Loop's body. They may use any value of the enclosing graph."""
+        for value in outputs:
+            value.raw.dtype = value.type
+        return ir.Graph(
+            [value.raw for value in inputs],
+            [value.raw for value in outputs],
+            nodes=self.take_nodes(),
+            name="body",
+        )

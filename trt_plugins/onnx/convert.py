@@ -1,55 +1,41 @@
 """File to file, without PyTorch."""
 
-import onnx
-import onnx.inliner
+import onnx_ir as ir
 
-from trt_plugins import files
-from trt_plugins.errors import PluginError
-from trt_plugins.onnx import graphs, rewrites
+from trt_plugins import deconv_policy, files
+from trt_plugins.onnx import functions, graphs, inference, rewrites, storage
 from trt_plugins.onnx.portable import to_standard
 from trt_plugins.onnx.report import Report
 
-
-def check_deconv_policy(deconv: str) -> None:
-    if deconv not in rewrites.DECONV_POLICIES:
-        raise PluginError(
-            f"deconv is {deconv!r}, expected one of {', '.join(rewrites.DECONV_POLICIES)}"
-        )
-
-
-def _is_relevant(node: onnx.NodeProto) -> bool:
-    return graphs.is_ours(node) or rewrites.is_candidate(node)
-
-
-def _is_not_mmcvs(node: onnx.NodeProto) -> bool:
-    return node.domain != "mmcv"
-
-
-def _cannot_run(node: onnx.NodeProto) -> bool:
-    """Such a node passes through ours on its way to a standard form that does run."""
-    return graphs.is_standard(node, "ConvTranspose") and rewrites.is_refused(
-        graphs.attributes_of(node)
-    )
+check_deconv_policy = deconv_policy.check
 
 
 def rewrite(
-    model: onnx.ModelProto, report: Report, portable: bool, deconv: str, allow_tf32: bool = True
-) -> onnx.ModelProto:
-    result, replaced = model, len(report.replaced)
-    if any(map(_is_relevant, (node for function in model.functions for node in function.node))):
-        result = onnx.inliner.inline_local_functions(model)
-    if any(map(_is_relevant, graphs.all_nodes(result))):
+    model: ir.Model, report: Report, portable: bool, deconv: str, allow_tf32: bool = True
+) -> ir.Model:
+    """Runs every pass on `model`, in place, fills in `report`, and gives the model back."""
+
+    def is_mmcvs(node: ir.Node) -> bool:
+        return node.domain == "mmcv"
+
+    def is_wanted(node: ir.Node) -> bool:
+        return rewrites.cannot_run(node, graphs.opset(model)) if portable else not is_mmcvs(node)
+
+    def is_relevant(node: ir.Node) -> bool:
+        return graphs.is_ours(node) or rewrites.is_candidate(node)
+
+    functions.inline(model, is_relevant)
+    if any(map(is_relevant, model.graph.all_nodes())):
         # mmcv's nodes go first, since the types of everything after them are unknown until then.
-        rewrites.to_plugins(result, report, deconv, allow_tf32, lambda node: node.domain == "mmcv")
-        result = graphs.with_types(result)
-        rewrites.to_plugins(
-            result, report, deconv, allow_tf32, _cannot_run if portable else _is_not_mmcvs
-        )
-        result = graphs.with_types(result)
+        if any(map(is_mmcvs, model.graph.all_nodes())):
+            rewrites.to_plugins(model, report, deconv, allow_tf32, is_mmcvs)
+        rewrites.to_plugins(model, report, deconv, allow_tf32, is_wanted)
         if portable:
-            result = to_standard(result, report)
-    report.describe(result)
-    return result if report.plugin_nodes or len(report.replaced) > replaced else model
+            to_standard(model, report)
+        else:
+            inference.infer_types(model)
+    report.describe(model)
+    return model
 
 
 def convert(
@@ -57,12 +43,23 @@ def convert(
 ) -> Report:
     """Rewrites mmcv's nodes, MaxRoiPool, MaxPool with indices, MaxUnpool and ConvTranspose as ours.
 
-    `deconv="auto"` takes only depthwise transposed convolutions and those that a runtime refuses.
-    With `portable`, it goes the other way: ours and mmcv's nodes become standard operators.
+    Args:
+        source: The ONNX file to read.
+        target: The file to write. It may be `source`, but not a link to it, nor its external data.
+        portable: Goes the other way: ours and mmcv's nodes become standard operators.
+        deconv: Which transposed convolutions to take: "always", "never", or "auto" for depthwise
+            ones and those that ONNX Runtime refuses.
+
+    Returns:
+        A Report of what was replaced, what was kept and why, and which foreign nodes remain.
     """
     check_deconv_policy(deconv)
-    report = Report(str(target))
-    with files.replacing(target) as draft:
-        model = rewrite(files.load_model(source), report, portable, deconv)
-        files.write_model(model, draft, files.has_external_data(source))
+    model, report = storage.load_model(source), Report(str(target))
+    in_place, data_files = files.is_same_name(source, target), storage.data_files(model)
+    with files.replacing(target, inputs=[None if in_place else source, *data_files]) as draft:
+        rewrite(model, report, portable, deconv)
+        # Other files may share the source's data, so converting in place leaves that as it is.
+        storage.write_model(
+            model, draft, external_data=bool(data_files) and not in_place, keep_data_files=in_place
+        )
     return report

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -18,7 +19,7 @@ from trt_plugins import files
 from trt_plugins.capture.accelerated import is_accelerated
 from trt_plugins.capture.session import Capture
 from trt_plugins.errors import PluginError, first_line, import_extra
-from trt_plugins.onnx import convert, graphs, half
+from trt_plugins.onnx import convert, graphs, half, storage
 from trt_plugins.onnx.report import Report
 from trt_plugins.ops._convolution import allows_tf32
 from trt_plugins.runtime.comparison import difference
@@ -178,13 +179,13 @@ def export(
         module.forward = _captured_forward(module, capture, dtype, expected)
         if dtype != torch.float32:
             half.cast_layers(module, dtype)
-        proto = _trace(module, args, options)
+        traced = ir.from_proto(_trace(module, args, options))
         capture.ledger.require_in(
-            {node.op_type for node in filter(graphs.is_ours, graphs.all_nodes(proto))}
+            {node.op_type for node in filter(graphs.is_ours, graphs.every_node(traced))}
         )
         report.replaced, report.kept = capture.ledger.replaced(), capture.ledger.kept()
-        proto = convert.rewrite(proto, report, portable, deconv, bool(allows_tf32()))
-        files.write_model(proto, draft, external_data)
+        convert.rewrite(traced, report, portable, deconv, bool(allows_tf32()))
+        storage.write_model(traced, draft, external_data)
         if check:
             _check(draft, _tensors((args, kwargs)), expected, dtype, report)
         else:

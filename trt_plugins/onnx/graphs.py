@@ -1,85 +1,100 @@
-"""Walking an ONNX model, and what is known of its values."""
+"""Questions about `onnx_ir` nodes and values, and the few edits that every pass needs."""
 
-import collections
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import GraphProto, ModelProto, NodeProto, helper
+import onnx_ir as ir
 
 from trt_plugins import native
 
-TYPE_NAMES = {code: name for name, code in native.TYPE_CODES.items()}
+TYPE_NAMES = {ir.DataType(code): name for name, code in native.TYPE_CODES.items()}
 
 
-def subgraphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """Every graph nested in this one, innermost first, then the graph itself."""
-    for node in graph.node:
-        for attribute in node.attribute:
-            for nested in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from subgraphs(nested)
-    yield graph
-
-
-def all_nodes(model: ModelProto) -> list[NodeProto]:
-    return [node for graph in subgraphs(model.graph) for node in graph.node]
-
-
-def is_ours(node: NodeProto) -> bool:
+def is_ours(node: ir.Node) -> bool:
     return node.domain == native.DOMAIN
 
 
-def is_standard(node: NodeProto, *op_types: str) -> bool:
-    return node.domain in ("", "ai.onnx") and node.op_type in op_types
+def is_standard(node: ir.Node, *op_types: str) -> bool:
+    return node.domain == "" and node.op_type in op_types
 
 
-def label(node: NodeProto) -> str:
-    return f"{node.op_type} '{node.name or node.output[0]}'"
+def label(node: ir.Node) -> str:
+    """How reports and errors name a node."""
+    name = node.name or next((value.name for value in node.outputs if value.name), "")
+    return f"{node.op_type} '{name}'"
 
 
-def opset(model: ModelProto) -> int:
-    return next(
-        (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0
+def opset(model: ir.Model) -> int:
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
+def every_node(model: ir.Model) -> Iterator[ir.Node]:
+    """The nodes of the main graph, of the local functions, and of all their subgraphs."""
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def graph_inputs(model: ir.Model) -> list[ir.Value]:
+    """The inputs that a caller must give. Old files list their weights as inputs too."""
+    return [value for value in model.graph.inputs if not value.is_initializer()]
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    """Without the optional inputs that are left out."""
+    return [value for value in node.inputs if value is not None]
+
+
+def name_of(value: ir.Value) -> str:
+    return value.name or ""
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    """The attributes as Python values, with lists for the repeated kinds."""
+    values = {name: attribute.value for name, attribute in node.attributes.items()}
+    return {
+        name: list(value) if isinstance(value, tuple) else value for name, value in values.items()
+    }
+
+
+def sizes_of(value: ir.Value) -> tuple[int | None, ...]:
+    """None for each dynamic axis. An unknown rank gives (), as a scalar does."""
+    return tuple(
+        size if isinstance(size, int) and size >= 0 else None for size in value.shape or ()
     )
 
 
-def set_nodes(graph: GraphProto, nodes: list[NodeProto]) -> None:
-    """Also drops the types of values that no longer exist."""
-    del graph.node[:]
-    graph.node.extend(nodes)
-    names = {name for node in nodes for name in node.output} | {
-        tensor.name for tensor in graph.initializer
-    }
-    kept = [info for info in graph.value_info if info.name in names]
-    del graph.value_info[:]
-    graph.value_info.extend(kept)
+def tensor_type(value: ir.Value) -> native.TensorType | None:
+    """None unless the rank is known and the library has the element type."""
+    if value.shape is None or value.dtype not in TYPE_NAMES:
+        return None
+    return native.TensorType(TYPE_NAMES[value.dtype], sizes_of(value))
 
 
-def update_imports(model: ModelProto) -> None:
-    """Lists our domain and mmcv's exactly when a node uses them."""
-    used = {node.domain for node in all_nodes(model)}
-    kept = [
-        entry
-        for entry in model.opset_import
-        if entry.domain in used or entry.domain not in (native.DOMAIN, "mmcv")
-    ]
-    if native.DOMAIN in used - {entry.domain for entry in kept}:
-        kept.append(helper.make_opsetid(native.DOMAIN, 1))
-    del model.opset_import[:]
-    model.opset_import.extend(kept)
+def is_used(value: ir.Value) -> bool:
+    return value.is_graph_output() or bool(value.uses())
 
 
-def attributes_of(node: NodeProto) -> dict[str, Any]:
-    values = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-    return {
-        name: value.decode(errors="replace") if isinstance(value, bytes) else value
-        for name, value in values.items()
-    }
+def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """The value's tensor, if no run can change it. An initializer that is also an input can be."""
+    if value is None or value.is_graph_input():
+        return None
+    producer = value.producer()
+    if producer is not None and "value_strings" in producer.attributes:
+        return None
+    return ir.convenience.get_const_tensor(value)
 
 
-def plugin_attributes(node: NodeProto) -> dict[str, Any]:
-    """Checked by the library, with defaults filled in."""
+def constant(value: ir.Value | None) -> np.ndarray | None:
+    """As `constant_tensor`, but this reads the data."""
+    tensor = constant_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def plugin_attributes(node: ir.Node) -> dict[str, Any]:
+    """The attributes of one of our nodes, checked by the library, with defaults filled in."""
     given = attributes_of(node)
     native.Node(node.op_type, given)
     return {
@@ -89,112 +104,115 @@ def plugin_attributes(node: NodeProto) -> dict[str, Any]:
 
 
 def plugin_node(
-    op: str, inputs: list[str], outputs: list[str], name: str = "", **attributes: Any
-) -> NodeProto:
+    op: str, inputs: Sequence[ir.Value], outputs: int = 1, name: str = "", **attributes: Any
+) -> ir.Node:
+    """One of our nodes, in no graph yet. Raises a PluginError for attributes that `op` refuses."""
     written = {key: value for key, value in attributes.items() if value not in ((), [])}
     native.Node(op, written)
-    return helper.make_node(
-        op, inputs, outputs, name, domain=native.DOMAIN, **written, **native.NODE_IDENTITY
+    return ir.node(
+        op,
+        inputs,
+        written | native.NODE_IDENTITY,
+        domain=native.DOMAIN,
+        num_outputs=outputs,
+        name=name,
     )
 
 
-def single_node_model(node: NodeProto, inputs: dict[str, native.TensorType]) -> ModelProto:
-    outputs = native.Node(node.op_type, attributes_of(node)).infer(
-        [inputs[name] for name in node.input if name]
-    )
-    graph = helper.make_graph(
-        [node],
+def typed_value(name: str, tensor: native.TensorType) -> ir.Value:
+    element_type = ir.DataType(native.TYPE_CODES[tensor.dtype])
+    return ir.Value(name=name, type=ir.TensorType(element_type), shape=ir.Shape(tensor.shape))
+
+
+def single_node_model(node: ir.Node, inputs: Mapping[str, native.TensorType]) -> ir.Model:
+    """A model of a copy of one of our nodes. `inputs` has the type of each input, by name."""
+    given = {name: typed_value(name, tensor) for name, tensor in inputs.items()}
+    names = [name_of(value) for value in inputs_of(node)]
+    results = native.Node(node.op_type, attributes_of(node)).infer([inputs[name] for name in names])
+    copy = ir.Node(
+        node.domain,
         node.op_type,
-        [value_info(*entry) for entry in inputs.items()],
-        list(map(value_info, node.output, outputs)),
+        [given[name] for name in names],
+        node.attributes.values(),
+        outputs=list(map(typed_value, map(name_of, node.outputs), results)),
+        name=node.name,
     )
-    return helper.make_model(
-        graph,
-        opset_imports=[helper.make_opsetid("", 18), helper.make_opsetid(native.DOMAIN, 1)],
-        ir_version=9,
+    graph = ir.Graph(
+        list(given.values()),
+        copy.outputs,
+        nodes=[copy],
+        name=node.op_type,
+        opset_imports={"": 18, native.DOMAIN: 1},
     )
+    return ir.Model(graph, ir_version=9)
 
 
-def value_info(name: str, tensor: native.TensorType) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, native.TYPE_CODES[tensor.dtype], tensor.shape)
+def replace(
+    old_nodes: Sequence[ir.Node],
+    new_nodes: Sequence[ir.Node],
+    results: Mapping[ir.Value, ir.Value],
+) -> None:
+    """Puts `new_nodes` where the first of `old_nodes` was. Call `tidy` when the pass is over.
+
+    Args:
+        old_nodes: Nodes of one graph. Constants that only they used are removed with them.
+        new_nodes: Nodes in no graph, in running order.
+        results: For each old value that is still needed, the output of a new node that takes over
+            its uses, name, type and notes.
+    """
+    first, graph = old_nodes[0], old_nodes[0].graph
+    assert graph is not None
+    for old, new in results.items():
+        new.name, new.doc_string = old.name, old.doc_string
+        new.type = old.type or new.type
+        new.shape = new.shape if old.shape is None else old.shape
+        new.metadata_props.update(old.metadata_props)
+        new.meta.update(old.meta)
+        if maker := new.producer():
+            maker.doc_string = first.doc_string
+            maker.metadata_props.update(first.metadata_props)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    operands = {value for node in old_nodes for value in inputs_of(node)}
+    graph.insert_before(first, new_nodes)
+    graph.remove(old_nodes, safe=True)
+    for value in operands:
+        if value.graph is None or is_used(value) or constant_tensor(value) is None:
+            continue
+        if producer := value.producer():
+            value.graph.remove(producer, safe=True)
+        else:
+            del value.graph.initializers[name_of(value)]
 
 
-def sizes_of(info: onnx.ValueInfoProto) -> tuple[int | None, ...]:
-    dims = info.type.tensor_type.shape.dim
-    return tuple(
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims
-    )
+def tidy(model: ir.Model) -> None:
+    """Gives each value and node a name of its own, and lists the domains that are now in use.
 
-
-def graph_inputs(model: ModelProto) -> list[onnx.ValueInfoProto]:
-    """Old files list their weights as inputs too."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [info for info in model.graph.input if info.name not in weights]
-
-
-class Facts:
-    """Types, constants and uses of every value, across all of a model's graphs."""
-
-    def __init__(self, model: ModelProto) -> None:
-        self.opset = opset(model)
-        self.types: dict[str, int] = {}
-        self.shapes: dict[str, tuple[int | None, ...]] = {}
-        self.producers: dict[str, NodeProto] = {}
-        self.consumers: dict[str, list[NodeProto]] = collections.defaultdict(list)
-        self.results: set[str] = set()
-        self._constants: dict[str, onnx.TensorProto] = {}
-        for graph in subgraphs(model.graph):
-            self.results |= {info.name for info in graph.output}
-            self._constants |= {tensor.name: tensor for tensor in graph.initializer}
-            for info in [*graph.input, *graph.output, *graph.value_info]:
-                if info.type.tensor_type.elem_type:
-                    self.types[info.name] = info.type.tensor_type.elem_type
-                if info.type.tensor_type.HasField("shape"):
-                    self.shapes[info.name] = sizes_of(info)
-            for node in graph.node:
-                self.producers |= dict.fromkeys(node.output, node)
-                for name in node.input:
-                    self.consumers[name].append(node)
-                if is_standard(node, "Constant") and node.attribute[0].name == "value":
-                    self._constants[node.output[0]] = node.attribute[0].t
-        for name, tensor in self._constants.items():
-            self.types[name], self.shapes[name] = tensor.data_type, tuple(tensor.dims)
-
-    def is_used(self, name: str) -> bool:
-        return bool(name) and (name in self.results or bool(self.consumers[name]))
-
-    def constant(self, name: str) -> np.ndarray | None:
-        return (
-            onnx.numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+    Passes work on objects, so names matter only here. The model's inputs and outputs keep theirs.
+    """
+    interface = [*model.graph.inputs, *model.graph.outputs]
+    inner = [
+        value
+        for graph in model.graphs()
+        for value in itertools.chain(
+            graph.inputs, graph.initializers.values(), *(node.outputs for node in graph)
         )
-
-    def tensor_type(self, name: str) -> native.TensorType | None:
-        known = name in self.shapes and self.types.get(name) in TYPE_NAMES
-        return native.TensorType(TYPE_NAMES[self.types[name]], self.shapes[name]) if known else None
-
-
-def with_types(model: ModelProto) -> ModelProto:
-    """ONNX's shape inference stops at each of our nodes, so it alternates with our own rules."""
-    while True:
-        if sum(len(tensor.raw_data) for tensor in model.graph.initializer) < 2**30:
-            model = onnx.shape_inference.infer_shapes(model)
-        facts, learned = Facts(model), False
-        for graph in subgraphs(model.graph):
-            for node in filter(is_ours, graph.node):
-                learned |= _annotate(graph, node, facts)
-        if not learned:
-            return model
+    ]
+    _rename_repeats(list(dict.fromkeys(interface + inner)))
+    for graph in model.graphs():
+        _rename_repeats(list(graph))
+    used = {node.domain for node in every_node(model)}
+    for domain in {native.DOMAIN, "mmcv"} - used:
+        model.opset_imports.pop(domain, None)
+    if native.DOMAIN in used:
+        model.opset_imports.setdefault(native.DOMAIN, 1)
 
 
-def _annotate(graph: GraphProto, node: NodeProto, facts: Facts) -> bool:
-    inputs = [facts.tensor_type(name) for name in node.input if name]
-    if all(map(facts.tensor_type, node.output)) or not all(inputs):
-        return False
-    outputs = native.Node(node.op_type, attributes_of(node)).infer(
-        [tensor for tensor in inputs if tensor]
-    )
-    for name, tensor in zip(node.output, outputs, strict=True):
-        listed = [info for info in [*graph.output, *graph.value_info] if info.name == name]
-        for info in listed or [graph.value_info.add()]:
-            info.CopyFrom(value_info(name, tensor))
-    return True
+def _rename_repeats(named: Sequence[ir.Value | ir.Node]) -> None:
+    """The first of each name keeps it. An empty name, which marks an unused output, stays."""
+    taken, seen, numbers = {item.name for item in named}, set(), itertools.count(1)
+    for item in named:
+        if item.name and item.name in seen:
+            candidates = (f"{item.name}_{number}" for number in numbers)
+            item.name = next(name for name in candidates if name not in taken)
+            taken.add(item.name)
+        seen.add(item.name)

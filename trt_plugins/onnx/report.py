@@ -2,6 +2,7 @@ import collections
 from dataclasses import dataclass, field
 
 import onnx
+import onnx_ir as ir
 
 from trt_plugins.onnx import graphs
 
@@ -23,13 +24,23 @@ class Report:
     max_difference: float | None = None
     #: Why `max_difference` is None, after an export.
     unchecked: str | None = None
+    #: How many nodes are neither standard nor ours, by `domain::op`. Each needs its own library.
+    foreign_nodes: dict[str, int] = field(default_factory=dict)
 
-    def describe(self, model: onnx.ModelProto) -> None:
-        nodes, facts = graphs.all_nodes(model), graphs.Facts(model)
+    def describe(self, model: ir.Model) -> None:
+        """Fills in what the finished model holds."""
+        nodes = list(graphs.every_node(model))
+        self.foreign_nodes = dict(
+            collections.Counter(
+                f"{node.domain or 'ai.onnx'}::{node.op_type}"
+                for node in nodes
+                if _is_foreign(node, model)
+            )
+        )
         self.plugin_nodes = dict(
             collections.Counter(node.op_type for node in nodes if graphs.is_ours(node))
         )
-        reasons = [(node, _tensorrt_objection(node, facts)) for node in nodes]
+        reasons = [(node, _tensorrt_objection(node)) for node in nodes]
         self.rejected_by_tensorrt = [
             f"{graphs.label(node)}: {reason}" for node, reason in reasons if reason
         ]
@@ -37,6 +48,9 @@ class Report:
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {op}" for op, count in self.plugin_nodes.items())
         lines = [f"Wrote {self.path}", f"Plugin nodes: {counts or 'none'}"]
+        if self.foreign_nodes:
+            foreign = ", ".join(f"{count} {op}" for op, count in self.foreign_nodes.items())
+            lines.append(f"Foreign nodes, which need their own library: {foreign}")
         for title, entries in (
             ("Replaced", self.replaced),
             ("Kept", self.kept),
@@ -50,17 +64,24 @@ class Report:
         return "\n".join(lines)
 
 
-def _tensorrt_objection(node: onnx.NodeProto, facts: graphs.Facts) -> str | None:
+def _is_foreign(node: ir.Node, model: ir.Model) -> bool:
+    is_call = node.op_identifier() in model.functions
+    return not (graphs.is_ours(node) or is_call or onnx.defs.has(node.op_type, node.domain))
+
+
+def _tensorrt_objection(node: ir.Node) -> str | None:
     """As of TensorRT 10.15's list of operators."""
     if node.domain == "mmcv":
         return "it is one of mmcv's own nodes"
     if graphs.is_standard(node, "MaxRoiPool", "MaxUnpool", "Col2Im"):
         return "it has no such operator"
-    if graphs.is_standard(node, "GridSample") and len(facts.shapes.get(node.input[0], ())) > 4:
+    if graphs.is_standard(node, "GridSample") and any(
+        len(graphs.sizes_of(value)) > 4 for value in graphs.inputs_of(node)
+    ):
         return "it samples only 4-D tensors"
     if graphs.is_standard(node, "MaxPool", "AveragePool"):
-        if len(node.output) > 1 and facts.is_used(node.output[1]):
+        if any(map(graphs.is_used, node.outputs[1:])):
             return "it gives no pooling indices"
-        if set(graphs.attributes_of(node).get("dilations", [1])) != {1}:
+        if set(graphs.attributes_of(node).get("dilations") or [1]) != {1}:
             return "it has no dilated pooling"
     return None

@@ -1,18 +1,21 @@
-"""Turns standard and mmcv nodes into ours."""
+"""Turns standard and mmcv nodes into ours, where ours gives what ONNX Runtime gave."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto
+import onnx_ir as ir
+from onnx_ir import DataType
 
+from trt_plugins import deconv_policy
 from trt_plugins.errors import PluginError
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, inference
 from trt_plugins.onnx.builder import END, Builder
+from trt_plugins.onnx.portable.roi import FIRST_OPSET_WITHOUT_KERNEL
 from trt_plugins.onnx.report import Report
 
-DECONV_POLICIES = ("auto", "always", "never")
-_FEATURE_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_FEATURE_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
+_CORNERS = {0: "top", 1: "bottom", 2: "left", 3: "right"}
 
 
 class Keep(Exception):
@@ -21,127 +24,177 @@ class Keep(Exception):
 
 @dataclass
 class Site:
-    node: NodeProto
-    graph: Builder
+    """One node that a rule looks at. The rule adds to `builder`, and changes nothing in the model."""
+
+    node: ir.Node
+    builder: Builder
     deconv: str
     allow_tf32: bool
-    #: The values that this graph, and not one nested in it, computes.
-    local: set[str]
-    #: A following node that the replacement also does the work of.
-    absorbed: NodeProto | None = None
+    #: Following nodes whose work the replacement does too. The last one's outputs are replaced.
+    absorbed: list[ir.Node] = field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return graphs.inputs_of(self.node)
 
     def plugin(
-        self, op: str, inputs: list[str], outputs: list[str] | None = None, **attributes: object
-    ) -> NodeProto:
-        return graphs.plugin_node(
-            op, inputs, outputs or list(self.node.output), self.node.name, **attributes
-        )
+        self, op: str, inputs: Sequence[ir.Value], outputs: int = 1, **attributes: Any
+    ) -> Sequence[ir.Value]:
+        """Adds one of our nodes, which the library checks against the known shapes."""
+        node = graphs.plugin_node(op, inputs, outputs, self.node.name or "", **attributes)
+        self.builder.nodes.append(node)
+        for value, result in zip(node.outputs, inference.plugin_results(node), strict=False):
+            value.type, value.shape = result.type, result.shape
+        return node.outputs
 
 
-def _carafe(site: Site) -> NodeProto:
-    given = graphs.attributes_of(site.node)
-    if given["scale_factor"] % 1:
-        raise Keep(f"its scale_factor {given['scale_factor']} is not an integer")
-    settings = {
-        "kernel_size": given["kernel_size"],
-        "group": given["group_size"],
-        "scale": int(given["scale_factor"]),
-    }
-    return site.plugin("Carafe", list(site.node.input), **settings)
+#: Gives the values that replace the outputs, or raises Keep.
+Rule = Callable[[Site], Sequence[ir.Value]]
 
 
-def _corner_pool(site: Site) -> NodeProto:
-    mode = dict(enumerate(("top", "bottom", "left", "right")))[
-        graphs.attributes_of(site.node)["mode"]
-    ]
-    return site.plugin("CornerPool", list(site.node.input), mode=mode)
+def _whole_number(node: ir.Node, name: str) -> int:
+    value = graphs.attributes_of(node).get(name)
+    if not isinstance(value, int | float) or value % 1:
+        raise Keep(f"its {name} is {value}, expected an integer")
+    return int(value)
 
 
-def _roi_pool(site: Site) -> NodeProto:
-    x, boxes = site.node.input
+def _carafe(site: Site) -> Sequence[ir.Value]:
     return site.plugin(
-        "RoiMaxPool",
-        [x, site.graph.value(boxes).cast(TensorProto.FLOAT).name],
-        **graphs.attributes_of(site.node),
+        "Carafe",
+        site.inputs,
+        kernel_size=_whole_number(site.node, "kernel_size"),
+        group=_whole_number(site.node, "group_size"),
+        scale=_whole_number(site.node, "scale_factor"),
     )
 
 
-def _max_pool(site: Site) -> NodeProto | None:
+def _corner_pool(site: Site) -> Sequence[ir.Value]:
+    mode = _whole_number(site.node, "mode")
+    if mode not in _CORNERS:
+        raise Keep(f"its mode is {mode}, expected 0 to 3")
+    return site.plugin("CornerPool", site.inputs, mode=_CORNERS[mode])
+
+
+def _roi_pool(site: Site) -> Sequence[ir.Value]:
+    x, boxes = site.inputs
+    boxes = site.builder.value(boxes).cast(DataType.FLOAT).raw
+    return site.plugin("RoiMaxPool", [x, boxes], **graphs.attributes_of(site.node))
+
+
+def _is_same_padded(given: dict[str, Any]) -> bool:
+    return str(given.get("auto_pad")).startswith("SAME")
+
+
+def _max_pool(site: Site) -> Sequence[ir.Value]:
     given = graphs.attributes_of(site.node)
-    with_indices = len(site.node.output) > 1 and site.graph.facts.is_used(site.node.output[1])
-    if not with_indices:
-        return None
     if given.pop("storage_order", 0):
         raise Keep("its indices are column-major")
-    return site.plugin(
-        "PoolND", list(site.node.input), with_indices=1, index_scope="tensor", **given
+    if given.get("ceil_mode") and given.get("auto_pad", "NOTSET") != "NOTSET":
+        raise Keep("ONNX and ONNX Runtime disagree on auto_pad with ceil_mode")
+    dilations = given.get("dilations", [])
+    if _is_same_padded(given):
+        if max(dilations, default=1) > 1:
+            raise Keep("ONNX and ONNX Runtime disagree on auto_pad with dilations")
+        if any(map(int.__gt__, given.get("strides", []), given["kernel_shape"])):
+            raise Keep("ONNX and ONNX Runtime disagree on auto_pad with a stride above the kernel")
+    sizes = graphs.sizes_of(site.inputs[0])[2:] or [None] * len(dilations)
+    for size, dilation, pad in zip(sizes, dilations, given.get("pads", []), strict=False):
+        if pad and dilation > (size or 1):
+            raise Keep("a dilated window may hold only padding, for which ONNX defines no result")
+    return site.plugin("PoolND", site.inputs, 2, with_indices=1, index_scope="tensor", **given)
+
+
+def _max_unpool(site: Site) -> Sequence[ir.Value]:
+    x, indices, *rest = site.inputs
+    given, builder = graphs.attributes_of(site.node), site.builder
+    if not rest:
+        return site.plugin("UnpoolND", [x, indices], index_scope="tensor", **given)
+    if builder.opset < 10:
+        raise Keep("its output_shape input needs opset 10")
+    wanted, planes = graphs.constant(rest[0]), graphs.sizes_of(x)[:2]
+    fixed = () if wanted is None else tuple(wanted.flat[:2])
+    if any(size not in (None, stated) for size, stated in zip(planes, fixed, strict=False)):
+        raise Keep("its output_shape has another batch or channel count than its input")
+    shape = builder.value(rest[0])
+    spatial = builder.op("Concat", [1, 1], shape.slice([0], [2], [END]), axis=0)
+    like = builder.filled(spatial, builder.value(x).type).raw
+    like.dtype, like.shape = (
+        builder.value(x).type,
+        ir.Shape([None] * (2 + len(given["kernel_shape"]))),
     )
+    (y,) = site.plugin("UnpoolND", [x, indices, like], index_scope="tensor", **given)
+    if fixed and fixed == planes:
+        return [y]
+    # Our node keeps its input's batch and channels. This fails the run if the file asks for others.
+    return [builder.op("Reshape", builder.value(y), shape).raw]
 
 
-def _max_unpool(site: Site) -> NodeProto:
-    x, indices, *sizes = filter(None, site.node.input)
-    like, graph = [], site.graph
-    if sizes:
-        if graph.facts.opset < 10 or x not in graph.facts.types:
-            raise Keep("its output_shape input needs opset 10 and a known type")
-        spatial = graph.value(sizes[0]).slice([0], [2], [END])
-        like = [
-            graph.filled(graph.op("Concat", [1, 1], spatial, axis=0), graph.facts.types[x]).name
-        ]
-    return site.plugin(
-        "UnpoolND", [x, indices, *like], index_scope="tensor", **graphs.attributes_of(site.node)
-    )
-
-
-def _activation(site: Site) -> tuple[str, NodeProto | None]:
-    facts, output = site.graph.facts, site.node.output[0]
-    if output in facts.results or len(facts.consumers[output]) != 1:
-        return "none", None
-    (follower,) = facts.consumers[output]
-    if follower.output[0] not in site.local:
-        return "none", None
+def _activation(node: ir.Node) -> tuple[str, list[ir.Node]]:
+    """The ReLU or ReLU6 that is the only use of the node's result, if there is one."""
+    (output,) = node.outputs
+    if output.is_graph_output() or len(output.uses()) != 1:
+        return "none", []
+    (follower,) = output.consumers()
+    if follower.graph is not node.graph or follower.inputs[0] is not output:
+        return "none", []
     if graphs.is_standard(follower, "Relu"):
-        return "relu", follower
-    if graphs.is_standard(follower, "Clip") and follower.input[0] == output:
+        return "relu", [follower]
+    if graphs.is_standard(follower, "Clip"):
         given = graphs.attributes_of(follower)
-        bounds = [facts.constant(name) for name in follower.input[1:]] or [
-            given.get("min"),
-            given.get("max"),
-        ]
-        if bounds == [0, 6]:
-            return "relu6", follower
-    return "none", None
+        arrays = map(graphs.constant, follower.inputs[1:])
+        bounds = [None if array is None else array.ravel().tolist() for array in arrays]
+        if (bounds or [[given.get("min")], [given.get("max")]]) == [[0], [6]]:
+            return "relu6", [follower]
+    return "none", []
 
 
-def _conv_transpose(site: Site) -> NodeProto:
-    node, facts, given = site.node, site.graph.facts, graphs.attributes_of(site.node)
-    activation, follower = _activation(site)
-    output = (follower or node).output[0]
-    if site.deconv == "never":
-        raise Keep('deconv is "never"')
-    if site.deconv != "always":
-        neighbours = [
-            facts.producers[name] for name in node.input if name in facts.producers
-        ] + facts.consumers[output]
+def _is_refused(given: dict[str, Any]) -> bool:
+    """Whether ONNX Runtime refuses a ConvTranspose, although ONNX and PyTorch allow it."""
+    extra = given.get("output_padding", [])
+    return any(map(int.__ge__, extra, given.get("strides", [1] * len(extra))))
+
+
+def _check_same_padding(given: dict[str, Any], kernel: Sequence[int | None]) -> None:
+    """ONNX asks for the input's size times the stride. ONNX Runtime stops where the kernel does."""
+    for at, stride in enumerate(given.get("strides", [])):
+        size, dilation, extra = (
+            dict(enumerate(values)).get(at) or least
+            for values, least in (
+                (kernel, 1),
+                (given.get("dilations", []), 1),
+                (given.get("output_padding", []), 0),
+            )
+        )
+        if stride > (size - 1) * dilation + 1 + extra:
+            raise Keep("ONNX and ONNX Runtime disagree on auto_pad with a stride above the kernel")
+
+
+def _conv_transpose(site: Site) -> Sequence[ir.Value]:
+    node, given = site.node, graphs.attributes_of(site.node)
+    weight_shape = graphs.sizes_of(site.inputs[1])
+    kernel = given.get("kernel_shape") or weight_shape[2:]
+    activation, site.absorbed = _activation(node)
+    if site.deconv == "auto":
+        neighbours = [*node.predecessors(), *[node, *site.absorbed][-1].successors()]
         if any(other.op_type in ("QuantizeLinear", "DequantizeLinear") for other in neighbours):
             raise Keep("it is beside Q/DQ nodes, which the runtimes fuse with it")
-        weight, groups = facts.shapes.get(node.input[1], ()), given.get("group", 1)
-        depthwise = groups > 1 and weight[:2] == (groups, 1)
-        if not is_refused(given) and not depthwise:
-            raise Keep("the runtimes fuse and quantise their own dense layers")
-    if "output_shape" in given:
-        rank = len(given.get("kernel_shape") or facts.shapes.get(node.input[1], ())[2:]) or len(
-            given["output_shape"]
-        )
-        given["output_shape"], given["pads"] = given["output_shape"][-rank:], []
-    site.absorbed = follower
-    inputs = list(filter(None, node.input))
+    if reason := deconv_policy.why_kept(
+        site.deconv, given.get("group", 1), weight_shape, runs_elsewhere=not _is_refused(given)
+    ):
+        raise Keep(reason)
+    if given.get("output_shape"):
+        if not kernel:
+            raise Keep("it has an output_shape, and the file does not give its kernel's rank")
+        given["output_shape"], given["pads"] = given["output_shape"][-len(kernel) :], []
+    elif _is_same_padded(given) and not _is_refused(given):
+        _check_same_padding(given, kernel)
     return site.plugin(
-        "Deconv", inputs, [output], activation=activation, allow_tf32=int(site.allow_tf32), **given
+        "Deconv", site.inputs, activation=activation, allow_tf32=int(site.allow_tf32), **given
     )
 
 
-_REWRITES: dict[tuple[str, str], Callable[[Site], NodeProto | None]] = {
+_RULES: dict[tuple[str, str], Rule] = {
     ("mmcv", "MMCVCARAFE"): _carafe,
     ("mmcv", "MMCVCARAFENaive"): _carafe,
     ("mmcv", "MMCVCornerPool"): _corner_pool,
@@ -152,70 +205,66 @@ _REWRITES: dict[tuple[str, str], Callable[[Site], NodeProto | None]] = {
 }
 
 
-def _rewrite_for(node: NodeProto) -> Callable[[Site], NodeProto | None] | None:
-    return _REWRITES.get(("" if node.domain == "ai.onnx" else node.domain, node.op_type))
+def is_candidate(node: ir.Node) -> bool:
+    """Whether a rule would look at this node. A MaxPool without indices runs well everywhere."""
+    if graphs.is_standard(node, "MaxPool"):
+        return any(map(graphs.is_used, node.outputs[1:]))
+    return (node.domain, node.op_type) in _RULES
 
 
-def is_candidate(node: NodeProto) -> bool:
-    return _rewrite_for(node) is not None and (node.op_type != "MaxPool" or len(node.output) > 1)
+def cannot_run(node: ir.Node, opset: int) -> bool:
+    """Whether a standard node must pass through ours to reach a form that ONNX Runtime runs."""
+    if graphs.is_standard(node, "MaxRoiPool"):
+        return opset >= FIRST_OPSET_WITHOUT_KERNEL
+    return graphs.is_standard(node, "ConvTranspose") and _is_refused(graphs.attributes_of(node))
 
 
-def is_refused(attributes: dict[str, Any]) -> bool:
-    """Whether ONNX Runtime refuses a ConvTranspose, although ONNX and PyTorch allow it."""
-    extra = attributes.get("output_padding", [])
-    return any(map(int.__ge__, extra, attributes.get("strides", [1] * len(extra))))
+def _check_ports(site: Site) -> None:
+    if not site.inputs or not site.node.outputs:
+        raise Keep("it has no input or no output")
+    if graphs.is_standard(site.node, "ConvTranspose"):
+        # Its inputs are of one type, and the weight's is nearly always known.
+        dtype = next((value.dtype for value in site.inputs if value.dtype), None)
+    else:
+        dtype = site.inputs[0].dtype
+    # mmcv's nodes hide the types of all that follows them, and run nowhere as they are.
+    if dtype is None and site.node.domain != "mmcv":
+        raise Keep("the file does not give its type")
+    if dtype is not None and dtype not in _FEATURE_TYPES:
+        raise Keep("its type is not float32, float16 or bfloat16")
 
 
-def _replacement(site: Site, report: Report) -> NodeProto | None:
-    node = site.node
-    rewrite = _rewrite_for(node)
-    if rewrite is None:
-        return None
-    written = len(site.graph.nodes)
+def _apply(rule: Rule, site: Site, report: Report) -> None:
+    label = graphs.label(site.node)
     try:
-        replacement = rewrite(site)
-        if (
-            replacement
-            and site.graph.facts.types.get(node.input[0], TensorProto.FLOAT) not in _FEATURE_TYPES
-        ):
-            raise Keep("its type is not float32, float16 or bfloat16")
-    except (Keep, PluginError, KeyError) as reason:
-        report.kept.append(
-            f"{graphs.label(node)}: {'it has a missing or bad attribute, ' * isinstance(reason, KeyError)}{reason}"
-        )
-        del site.graph.nodes[written:]
-        return None
-    if replacement:
-        report.replaced.append(f"{graphs.label(node)} by {replacement.op_type}")
-    return replacement
+        _check_ports(site)
+        new_values = rule(site)
+        old_values = [site.node, *site.absorbed][-1].outputs
+        if len(old_values) != len(new_values):
+            raise Keep(f"it has {len(old_values)} outputs, expected {len(new_values)}")
+    except (Keep, PluginError) as reason:
+        report.kept.append(f"{label}: {reason}")
+        for unused in site.builder.take_nodes():
+            for at in range(len(unused.inputs)):
+                unused.replace_input_with(at, None)
+        return
+    new_nodes = site.builder.take_nodes()
+    results = {old: new for old, new in zip(old_values, new_values, strict=True) if old.name}
+    graphs.replace([site.node, *site.absorbed], new_nodes, results)
+    report.replaced.append(f"{label} by {next(filter(graphs.is_ours, new_nodes)).op_type}")
 
 
 def to_plugins(
-    model: ModelProto,
+    model: ir.Model,
     report: Report,
     deconv: str,
     allow_tf32: bool,
-    wanted: Callable[[NodeProto], bool],
+    wanted: Callable[[ir.Node], bool],
 ) -> None:
-    """Rewrites the `wanted` nodes, in place."""
-    facts = graphs.Facts(model)
-    for graph in list(graphs.subgraphs(model.graph)):
-        builder, absorbed = Builder(facts), set()
-        local = {name for node in graph.node for name in node.output}
-        for node in graph.node:
-            site = Site(node, builder, deconv, allow_tf32, local)
-            if wanted(node) and (replacement := _replacement(site, report)):
-                builder.nodes.append(replacement)
-                absorbed |= set(site.absorbed.output if site.absorbed else ())
-            elif absorbed.isdisjoint(node.output):
-                builder.nodes.append(node)
-        graphs.set_nodes(graph, builder.nodes)
-    graphs.update_imports(model)
-    # An absorbed Clip leaves its bounds behind, and ONNX Runtime warns of unused weights.
-    after = graphs.Facts(model)
-    for graph in graphs.subgraphs(model.graph):
-        listed = {info.name for info in graph.input}
-        for at in reversed(range(len(graph.initializer))):
-            name = graph.initializer[at].name
-            if facts.is_used(name) and not after.is_used(name) and name not in listed:
-                del graph.initializer[at]
+    """Rewrites the `wanted` nodes in place, and reports each as replaced or kept."""
+    inference.infer_types(model)
+    for node in list(model.graph.all_nodes()):
+        if is_candidate(node) and wanted(node) and node.op_identifier() not in model.functions:
+            site = Site(node, Builder(graphs.opset(model)), deconv, allow_tf32)
+            _apply(_RULES[node.domain, node.op_type], site, report)
+    graphs.tidy(model)

@@ -4,19 +4,60 @@ import os
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trt_plugins import native
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import runtimes
 from trt_plugins.runtime.runtimes import Arrays
 
-# Shares of the largest expected value. A node's results differ only by the order of its sums, and a
-# whole network's by that of every layer.
-NODE_TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
-FILE_TOLERANCES = {"float32": 2e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+class Tolerance(NamedTuple):
+    """The errors that rounding explains, as shares of the largest expected value."""
+
+    #: One node's results differ only by the order of its sums.
+    node: float
+    #: A whole network's differ by that of every layer.
+    file: float
+
+
+#: By the name of the type that is computed in. Integers must be equal.
+TOLERANCES = {
+    "float64": Tolerance(node=1e-10, file=1e-8),
+    "float32": Tolerance(node=1e-4, file=2e-3),
+    "float16": Tolerance(node=2e-3, file=2e-2),
+    "bfloat16": Tolerance(node=2e-2, file=1e-1),
+}
+
+
+def file_tolerance(model: ir.Model) -> float:
+    """That of the coarsest type in the file, and at least float32's."""
+    values = [value for node in graphs.every_node(model) for value in graphs.inputs_of(node)]
+    types = {value.dtype for value in [*values, *model.graph.outputs]}
+    types |= {tensor.dtype for tensor in map(graphs.constant_tensor, values) if tensor is not None}
+    casts = (node for node in graphs.every_node(model) if graphs.is_standard(node, "Cast"))
+    types |= {graphs.attributes_of(node).get("to") for node in casts}
+    names = {name for dtype, name in graphs.TYPE_NAMES.items() if dtype in types}
+    return max(TOLERANCES[name].file for name in {"float32", *names} & TOLERANCES.keys())
+
+
+def has_values(array: np.ndarray) -> bool:
+    """Whether a comparison with this array could show a difference in a number."""
+    return bool(array.size) and (array.dtype.kind != "f" or bool(np.isfinite(array).any()))
+
+
+def tensors_of(outputs: dict[str, Any]) -> Arrays:
+    """Gives each tensor of a sequence a name of its own. A missing output counts as empty."""
+    tensors: Arrays = {}
+    for name, y in outputs.items():
+        if isinstance(y, list) and y:
+            tensors |= {f"{name}[{at}]": np.asarray(item) for at, item in enumerate(y)}
+        else:
+            tensors[name] = np.asarray([] if y is None else y)
+    return tensors
 
 
 @dataclass
@@ -25,18 +66,24 @@ class Difference:
     error: float
     largest: float
     tolerance: float
+    #: False if the expected array is empty, or has no finite value.
+    has_values: bool = True
 
     @property
     def passed(self) -> bool:
         return self.error <= self.tolerance * self.largest
 
     def __str__(self) -> str:
+        if self.passed and not self.has_values:
+            return f"{self.name}: no finite value to compare"
         verdict = "" if self.passed else "  MISMATCH"
         return f"{self.name}: error {self.error:.3g} on values up to {self.largest:.3g}{verdict}"
 
 
 def difference(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Difference:
     """NaN and infinity must sit in the same places."""
+    if "O" in (actual.dtype.kind, expected.dtype.kind):
+        return Difference(name, 0 if np.array_equal(actual, expected) else np.inf, 0, 0)
     got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     largest = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
     if got.shape != wanted.shape:
@@ -50,39 +97,35 @@ def difference(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: f
         float(errors.max(initial=0)),
         largest,
         0 if expected.dtype.kind in "iub" else tolerance,
+        has_values(wanted),
     )
 
 
-def plain_results(node: onnx.NodeProto, values: Arrays) -> Arrays:
+def plain_results(node: ir.Node, values: Arrays) -> Arrays:
     """By the op's plain CPU kernel, which no runtime takes where a tuned one applies."""
-    arrays = [np.ascontiguousarray(values[name]) for name in node.input if name]
+    arrays = [np.ascontiguousarray(values[graphs.name_of(x)]) for x in graphs.inputs_of(node)]
     types = [native.TensorType(x.dtype.name, x.shape) for x in arrays]
     plan = native.Plan(
         native.Node(node.op_type, graphs.attributes_of(node)), types, cuda=False, kernel="plain"
     )
     outputs = [np.empty(shape, dtype) for dtype, shape in plan.outputs]
     plan.run([x.ctypes.data for x in arrays + outputs], threads=os.cpu_count() or 1)
-    return dict(zip(node.output, outputs, strict=True))
+    return dict(zip(map(graphs.name_of, node.outputs), outputs, strict=True))
 
 
-def compare_node(
-    runtime: str, node: onnx.NodeProto, values: Arrays, expected: Arrays
-) -> Difference:
+def compare_node(runtime: str, node: ir.Node, values: Arrays, expected: Arrays) -> Difference:
     """Runs the node alone, and gives its worst output."""
-    feed = {name: values[name] for name in node.input if name}
+    feed = {name: values[name] for name in map(graphs.name_of, graphs.inputs_of(node))}
     model = graphs.single_node_model(
         node, {name: native.TensorType(x.dtype.name, x.shape) for name, x in feed.items()}
     )
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(model, path := Path(folder, "node.onnx"))
+        storage.write_model(model, path := Path(folder, "node.onnx"))
         actual = runtimes.load(runtime, path, feed).run()
     rounded = graphs.attributes_of(node).get("allow_tf32") and runtime != runtimes.ORT_CPU
-    tolerance = max(
-        NODE_TOLERANCES[values[node.input[0]].dtype.name],
-        NODE_TOLERANCES["float16"] if rounded else 0,
-    )
+    names = [x.dtype.name for x in feed.values()] + ["float16"] * bool(rounded)
+    tolerance = max(TOLERANCES[name].node for name in names if name in TOLERANCES)
     differences = [
-        difference(graphs.label(node), actual[name], expected[name], tolerance)
-        for name in node.output
+        difference(graphs.label(node), actual[name], expected[name], tolerance) for name in actual
     ]
     return min(differences, key=lambda found: (found.passed, -found.error))

@@ -10,6 +10,7 @@ import numpy as np
 
 from trt_plugins import files, native
 from trt_plugins.errors import PluginError, import_extra
+from trt_plugins.onnx import storage
 from trt_plugins.runtime import profiles
 from trt_plugins.runtime.progress import progress_monitor
 
@@ -53,7 +54,13 @@ def build_engine(
     written. With `embed_library` the engine carries our library. `tf32` is for TensorRT's own layers.
     `progress` shows a bar, by default on a terminal.
     """
-    profiles.check_ranges(files.load_model(onnx_path, weights=False), shapes or {})
+    model = storage.load_model(onnx_path)
+    profiles.check_ranges(model, shapes or {})
+    sources = [onnx_path, *storage.data_files(model)]
+    del model  # TensorRT reads its own copy of the weights.
+    files.refuse_overwriting(engine_path, [*sources, timing_cache])
+    if timing_cache is not None:
+        files.refuse_overwriting(timing_cache, sources)
     trt = import_extra("tensorrt")
     register_plugins(trt)
     cache = None if timing_cache is None else str(timing_cache)
@@ -91,6 +98,13 @@ def build_engine(
         )
 
 
+def native_array(data: Any) -> np.ndarray:
+    """Row-major and in this machine's byte order, since the runtimes read the raw bytes."""
+    array = np.asarray(data)
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    return np.asarray(array, dtype, order="C")
+
+
 class Engine:
     """Call it with each input by name, as keywords or one mapping. It gives each output by name.
 
@@ -108,7 +122,7 @@ class Engine:
             raise PluginError(f"got the inputs {sorted(feed)}, expected {self.input_names}")
         tensors = [x for x in feed.values() if getattr(x, "is_cuda", False)]
         feed = {
-            name: x.detach().contiguous() if hasattr(x, "detach") else np.asarray(x, order="C")
+            name: x.detach().contiguous() if hasattr(x, "detach") else native_array(x)
             for name, x in feed.items()
         }
         # The runner has a stream of its own, and reuses its output buffers.

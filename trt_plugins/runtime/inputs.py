@@ -1,16 +1,16 @@
 """Inputs for a file that came without any. Boxes, coordinates and indices get meaningful values."""
 
 import math
-import zipfile
 from collections.abc import Mapping
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trt_plugins import files, native
-from trt_plugins.errors import PluginError
+from trt_plugins.errors import PluginError, first_line
 from trt_plugins.onnx import graphs
 from trt_plugins.runtime import profiles
+from trt_plugins.runtime.engine import native_array
 from trt_plugins.runtime.runtimes import Arrays
 
 # Sizes for dynamic axes that the caller leaves open.
@@ -18,37 +18,52 @@ BATCH, BOXES, SPATIAL = 1, 16, 64
 _MOVES_DATA = ("Cast", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
-def read_inputs(model: onnx.ModelProto, path: files.PathLike) -> Arrays:
+def read_inputs(model: ir.Model, path: files.PathLike) -> Arrays:
+    """The arrays of a .npz file, checked against the model's names and types."""
     try:
         with np.load(path) as archive:
-            given = dict(archive)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise PluginError(f"cannot read {path} as a .npz file of inputs: {error}") from None
+            given = {name: native_array(archive[name]) for name in archive}
+    except Exception as error:  # A damaged archive raises whatever its decoders do.
+        raise PluginError(
+            f"cannot read {path} as a .npz file of inputs: {first_line(error)}"
+        ) from None
     profiles.check_names(model, given)
+    for value in graphs.graph_inputs(model):
+        array, dtype = given.get(graphs.name_of(value)), numpy_type(value)
+        if array is not None and array.dtype != dtype and dtype.kind != "O":
+            raise PluginError(f"input '{value.name}' in {path} is {array.dtype}, expected {dtype}")
     return given
 
 
-def special_use(name: str, facts: graphs.Facts) -> onnx.NodeProto | None:
+def numpy_type(value: ir.Value) -> np.dtype:
+    if not isinstance(value.type, ir.TensorType):
+        raise PluginError(f"input '{value.name}' is not a tensor, but {value.type}")
+    return value.type.dtype.numpy()
+
+
+def special_use(value: ir.Value) -> ir.Node | None:
     """The node that takes this value, rearranged at most, as its boxes, coordinates or indices."""
-    for node in facts.consumers[name]:
+    for node, position in value.uses():
+        if node.graph is not value.graph:
+            continue
         if graphs.is_ours(node) and node.op_type in native.op_table():
-            if (
-                native.op_table()[node.op_type].input(list(node.input).index(name)).role
-                != "features"
-            ):
+            if native.op_table()[node.op_type].input(position).role != "features":
                 return node
-        elif graphs.is_standard(node, "MaxRoiPool", "MaxUnpool") and node.input[1] == name:
+        elif graphs.is_standard(node, "MaxRoiPool", "MaxUnpool") and position == 1:
             return node
-        elif graphs.is_standard(node, *_MOVES_DATA) and (
-            found := special_use(node.output[0], facts)
-        ):
+        elif graphs.is_standard(node, *_MOVES_DATA) and (found := special_use(node.outputs[0])):
             return found
     return None
 
 
+def first_names(node: ir.Node) -> tuple[str, str]:
+    """The names of the node's first input and first output."""
+    return graphs.name_of(graphs.inputs_of(node)[0]), graphs.name_of(node.outputs[0])
+
+
 def _boxes(
     shape: tuple[int, ...],
-    node: onnx.NodeProto,
+    node: ir.Node,
     features: tuple[int, ...],
     rng: np.random.Generator,
 ) -> np.ndarray:
@@ -70,7 +85,7 @@ def _boxes(
 
 
 def _indices(
-    shape: tuple[int, ...], node: onnx.NodeProto, target: tuple[int, ...], rng: np.random.Generator
+    shape: tuple[int, ...], node: ir.Node, target: tuple[int, ...], rng: np.random.Generator
 ) -> np.ndarray:
     """One cell of each value's own window."""
     given, axes = graphs.attributes_of(node), len(shape) - 2
@@ -90,41 +105,45 @@ def _indices(
 
 def meaningful(
     shape: tuple[int, ...],
-    node: onnx.NodeProto,
+    node: ir.Node,
     sizes: Mapping[str, tuple[int, ...]],
     rng: np.random.Generator,
 ) -> np.ndarray:
     """`sizes` has the shapes of the node's first input and first output."""
+    features, result = (sizes[name] for name in first_names(node))
+    if 0 in (*shape, *features):
+        return np.zeros(shape)
     if node.op_type in ("RoiMaxPool", "MaxRoiPool") and shape[-1:] in ((4,), (5,)):
-        return _boxes(shape, node, sizes[node.input[0]], rng)
+        return _boxes(shape, node, features, rng)
     if node.op_type == "CorrLookup" and len(shape) == 4 and shape[1] <= 2:
         return np.indices(shape[2:])[::-1][: shape[1]] + 2 * rng.standard_normal(shape)
-    if node.op_type in ("UnpoolND", "MaxUnpool") and len(shape) == len(sizes[node.output[0]]):
-        return _indices(shape, node, sizes[node.output[0]], rng)
+    if node.op_type in ("UnpoolND", "MaxUnpool") and len(shape) == len(result):
+        return _indices(shape, node, result, rng)
     return np.zeros(shape)
 
 
 def input_shapes(
-    model: onnx.ModelProto, shapes: Mapping[str, profiles.Shape], facts: graphs.Facts
+    model: ir.Model, shapes: Mapping[str, profiles.Shape]
 ) -> dict[str, profiles.Shape]:
-    """Axes that share a name in the file share a size."""
-    profiles.check_names(model, shapes)
-    infos = graphs.graph_inputs(model)
+    """A shape for every input. Axes that share a name in the file share a size."""
+    profiles.check_shapes(model, shapes)
+    values = {graphs.name_of(value): value for value in graphs.graph_inputs(model)}
     named = {
-        dim.dim_param: size
-        for info in infos
-        for dim, size in zip(
-            info.type.tensor_type.shape.dim, shapes.get(info.name, ()), strict=False
-        )
+        axis.value: size
+        for name, shape in shapes.items()
+        for axis, size in zip(values[name].shape or (), shape, strict=False)
+        if isinstance(axis, ir.SymbolicDim)
     }
     result = dict(shapes)
-    for info in (info for info in infos if info.name not in shapes):
-        sizes, dims = list(graphs.sizes_of(info)), info.type.tensor_type.shape.dim
-        boxes = len(sizes) == 2 and special_use(info.name, facts) is not None
-        for axis in (axis for axis, size in enumerate(sizes) if size is None):
-            usual = SPATIAL if axis else BOXES if boxes else BATCH
-            sizes[axis] = (
-                named.setdefault(dims[axis].dim_param, usual) if dims[axis].dim_param else usual
-            )
-        result[info.name] = tuple(size or 0 for size in sizes)
+    for name, value in values.items():
+        if name in shapes:
+            continue
+        sizes, boxes = [], len(value.shape or ()) == 2 and special_use(value) is not None
+        for at, axis in enumerate(value.shape or ()):
+            usual = SPATIAL if at else BOXES if boxes else BATCH
+            if isinstance(axis, int):
+                sizes.append(axis if axis >= 0 else usual)
+            else:
+                sizes.append(named.setdefault(axis.value, usual) if axis.value else usual)
+        result[name] = tuple(sizes)
     return result

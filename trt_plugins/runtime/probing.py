@@ -5,36 +5,45 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trt_plugins import files
 from trt_plugins.errors import PluginError, first_line
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import inputs, profiles, runtimes
 from trt_plugins.runtime.runtimes import Arrays
 
 
+def run_on_cpu(
+    path: files.PathLike, feed: Arrays, shown_as: files.PathLike | None = None
+) -> Arrays:
+    """The file's outputs. An error names the file `shown_as`, if this one is a copy of it."""
+    try:
+        return runtimes.load(runtimes.ORT_CPU, path, feed).run()
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:
+        shapes = ", ".join(f"{name}:{list(x.shape)}" for name, x in feed.items())
+        raise PluginError(
+            f"ONNX Runtime cannot run {shown_as or path} on the CPU with inputs {shapes}: {first_line(error)}"
+        ) from None
+
+
 def values_inside(path: files.PathLike, names: Iterable[str], feed: Arrays) -> Arrays:
-    """The file's outputs, and the named values of its main graph."""
-    model = files.load_model(path)
-    known = {info.name for info in model.graph.output} | set(feed)
-    model.graph.output.extend(
-        onnx.ValueInfoProto(name=name)
+    """The file's inputs and outputs, and the named values of its main graph."""
+    model = storage.load_model(path)
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    hidden = [
+        values[name]
         for name in dict.fromkeys(names)
-        if name and name not in known
-    )
+        if name not in feed and not values[name].is_graph_output()
+    ]
+    if not hidden:
+        return feed | run_on_cpu(path, feed)
+    model.graph.outputs.extend(hidden)
     with tempfile.TemporaryDirectory() as folder:
-        opened = Path(folder, "opened.onnx")
-        files.write_model(model, opened)
-        try:
-            return feed | runtimes.load(runtimes.ORT_CPU, opened, feed).run()
-        except ModuleNotFoundError:
-            raise
-        except Exception as error:
-            shapes = ", ".join(f"{name}:{list(x.shape)}" for name, x in feed.items())
-            raise PluginError(
-                f"ONNX Runtime cannot run {path} on the CPU with inputs {shapes}: {first_line(error)}"
-            ) from None
+        storage.write_model(model, opened := Path(folder, "opened.onnx"))
+        return feed | run_on_cpu(opened, feed, shown_as=path)
 
 
 def make_inputs(
@@ -44,20 +53,20 @@ def make_inputs(
     seed: int = 0,
 ) -> Arrays:
     """The inputs in the .npz file `given`, and generated ones for the rest."""
-    model, rng = files.load_model(path, weights=False), np.random.default_rng(seed)
-    facts, feed = graphs.Facts(model), inputs.read_inputs(model, given) if given else {}
+    model, rng = storage.load_model(path), np.random.default_rng(seed)
+    feed = inputs.read_inputs(model, given) if given else {}
     sizes = inputs.input_shapes(
-        model, {**(shapes or {}), **{name: x.shape for name, x in feed.items()}}, facts
+        model, {**(shapes or {}), **{name: x.shape for name, x in feed.items()}}
     )
+    profiles.check_memory({name: shape for name, shape in sizes.items() if name not in feed})
     special = {}
-    for info in (info for info in graphs.graph_inputs(model) if info.name not in feed):
-        dtype, shape = (
-            onnx.helper.tensor_dtype_to_np_dtype(facts.types[info.name]),
-            sizes[info.name],
-        )
-        if node := inputs.special_use(info.name, facts):
-            special[info.name] = node
-        feed[info.name] = np.asarray(
+    for value in graphs.graph_inputs(model):
+        if (name := graphs.name_of(value)) in feed:
+            continue
+        dtype, shape = inputs.numpy_type(value), sizes[name]
+        if node := inputs.special_use(value):
+            special[name] = node
+        feed[name] = np.asarray(
             np.zeros(shape)
             if node
             else np.ones(shape)
@@ -68,7 +77,7 @@ def make_inputs(
     if special:
         seen = values_inside(
             path,
-            [name for node in special.values() for name in (node.input[0], node.output[0])],
+            [name for node in special.values() for name in inputs.first_names(node)],
             feed,
         )
         for name, node in special.items():

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 
 from trt_plugins import native
 from trt_plugins.onnx import graphs
@@ -31,12 +31,13 @@ _SAMPLES: dict[str, tuple[dict[str, Any], list[tuple[int, ...]]]] = {
 }
 
 
-def sample(op: str, dtype: str = "float32") -> tuple[onnx.NodeProto, Arrays]:
+def sample(op: str, dtype: str = "float32") -> tuple[ir.Node, Arrays]:
     (attributes, shapes), rng = _SAMPLES[op], np.random.default_rng(0)
     names = [f"{native.op_table()[op].input(at).name}{at}" for at in range(len(shapes))]
-    node = graphs.plugin_node(
-        op, names, ["y", "indices"][: 1 + attributes.get("with_indices", 0)], op, **attributes
-    )
+    operands = [ir.Value(name=name) for name in names]
+    node = graphs.plugin_node(op, operands, 1 + attributes.get("with_indices", 0), op, **attributes)
+    for output, name in zip(node.outputs, ("y", "indices"), strict=False):
+        output.name = name
     feed = {}
     for at, (name, shape) in enumerate(zip(names, shapes, strict=True)):
         role = native.op_table()[op].input(at).role

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import onnx
-import onnx.version_converter
+import onnx_ir as ir
 
 from trt_plugins.errors import PluginError
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import graphs, inference, opsets
 from trt_plugins.onnx.builder import Builder
 from trt_plugins.onnx.portable import convolution, matching, pooling, roi
 from trt_plugins.onnx.report import Report
@@ -26,42 +25,36 @@ _FORMS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _write(builder: Builder, node: onnx.NodeProto) -> None:
-    names, attributes = list(filter(None, node.input)), graphs.plugin_attributes(node)
-    if unknown := [name for name in names if not builder.facts.tensor_type(name)]:
-        raise PluginError(
-            f"{graphs.label(node)} has no portable form: the file gives no type and rank for '{unknown[0]}'"
-        )
+def _expand(node: ir.Node, builder: Builder) -> None:
+    refusal, inputs = f"{graphs.label(node)} has no portable form", graphs.inputs_of(node)
+    if node.op_type not in _FORMS:
+        raise PluginError(f"{refusal}: it is not an op of ONNX files")
+    if unknown := [value for value in inputs if not graphs.tensor_type(value)]:
+        raise PluginError(f"{refusal}: the file gives no type and rank for '{unknown[0].name}'")
     try:
-        results = _FORMS[node.op_type](builder, *map(builder.value, names), **attributes)
+        made = _FORMS[node.op_type](
+            builder, *map(builder.value, inputs), **graphs.plugin_attributes(node)
+        )
     except NotImplementedError as reason:
-        raise PluginError(f"{graphs.label(node)} has no portable form: {reason}") from None
-    for name, result in zip(
-        node.output, results if isinstance(results, list) else [results], strict=True
-    ):
-        builder.nodes.append(onnx.helper.make_node("Identity", [result.name], [name]))
+        raise PluginError(f"{refusal}: {reason}") from None
+    results = {}
+    for old, new in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
+        # An op that has nothing to do gives back its input, which cannot take the output's name.
+        is_new = new.raw.producer() in builder.nodes
+        if old.name:
+            results[old] = (new if is_new else new.apply("Identity")).raw
+    graphs.replace([node], builder.take_nodes(), results)
 
 
-def to_standard(model: onnx.ModelProto, report: Report) -> onnx.ModelProto:
-    if not any(map(graphs.is_ours, graphs.all_nodes(model))):
-        return model
-    if graphs.opset(model) < OPSET:
-        try:
-            model = graphs.with_types(onnx.version_converter.convert_version(model, OPSET))
-        except RuntimeError as error:
-            raise PluginError(
-                f"portable forms need opset {OPSET}, and ONNX could not upgrade this file: {error}"
-            ) from None
-        model.ir_version = max(model.ir_version, 8)
-    facts = graphs.Facts(model)
-    for graph in list(graphs.subgraphs(model.graph)):
-        builder = Builder(facts)
-        for node in graph.node:
-            if graphs.is_ours(node):
-                _write(builder, node)
-                report.replaced.append(f"{graphs.label(node)} by standard operators")
-            else:
-                builder.nodes.append(node)
-        graphs.set_nodes(graph, builder.nodes)
-    graphs.update_imports(model)
-    return model
+def to_standard(model: ir.Model, report: Report) -> None:
+    """Replaces each of our nodes, in place, or raises a PluginError."""
+    if not any(map(graphs.is_ours, model.graph.all_nodes())):
+        return
+    opsets.upgrade(model, OPSET)
+    inference.infer_types(model)
+    for graph in list(model.graphs()):
+        builder = Builder(graphs.opset(model))
+        for node in list(filter(graphs.is_ours, graph)):
+            report.replaced.append(f"{graphs.label(node)} by standard operators")
+            _expand(node, builder)
+    graphs.tidy(model)

@@ -1,6 +1,7 @@
 from typing import Any
 
-from trt_plugins.onnx.builder import Builder, Size, Value
+from trt_plugins.onnx import graphs
+from trt_plugins.onnx.builder import Builder, Size, Value, larger
 from trt_plugins.onnx.portable.windows import Axis, axes_of
 
 MOST_AXES = 3
@@ -17,41 +18,46 @@ def _finish(y: Value, bias: Value | None, rank: int, activation: str) -> Value:
     )
 
 
+def _crops(x: Value, weight: Value, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """How much each axis loses at its two ends, of all that the kernel reaches. Less than 0 adds."""
+    rank = len(graphs.sizes_of(x.raw)) - 2
+    pads, extra = given["pads"] or [0] * 2 * rank, given["output_padding"] or [0] * rank
+    if not given["output_shape"] and not given["auto_pad"].startswith("SAME"):
+        return pads[:rank], [pads[rank + at] - extra[at] for at in range(rank)]
+    strides, dilations = (given[name] or [1] * rank for name in ("strides", "dilations"))
+    begins, ends = [], []
+    for at, kernel in enumerate(given["kernel_shape"] or weight.shape[2:]):
+        surplus = (kernel - 1) * dilations[at] + 1 - strides[at]
+        if given["output_shape"]:
+            surplus = surplus + x.shape[2 + at] * strides[at] - given["output_shape"][at]
+        odd_cell_first = int(given["auto_pad"] != "SAME_UPPER")
+        begins.append((larger(surplus + extra[at], 0) + odd_cell_first) // 2)
+        ends.append(surplus - begins[-1])
+    return begins, ends
+
+
 def deconv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **given: Any) -> Value:
-    rank = len(g.facts.shapes[x.name]) - 2
+    """Spells out all padding, since the runtimes differ on `auto_pad` and `output_shape`."""
+    rank = len(graphs.sizes_of(x.raw)) - 2
     if rank > MOST_AXES:
         raise NotImplementedError("ConvTranspose takes at most three spatial axes")
-    settings = {
-        name: given[name]
-        for name in ("strides", "dilations", "group", "output_shape")
-        if given[name]
-    }
-    pads, extra = given["pads"] or [0] * 2 * rank, given["output_padding"] or [0] * rank
-    begins, ends = pads[:rank], [end - more for end, more in zip(pads[rank:], extra, strict=True)]
-    operands = [weight] if bias is None else [weight, bias]
-    if given["auto_pad"] != "NOTSET" or given["output_shape"]:
-        y, bias = (
-            x.apply(
-                "ConvTranspose",
-                *operands,
-                auto_pad=given["auto_pad"],
-                output_padding=extra,
-                **settings,
-            ),
-            None,
-        )
-    elif min(begins) >= 0 and all(
-        -end < stride for end, stride in zip(ends, given["strides"] or [1] * rank, strict=True)
+    settings = {name: given[name] for name in ("strides", "dilations", "group") if given[name]}
+    begins, ends = _crops(x, weight, given)
+    strides = given["strides"] or [1] * rank
+    if all(
+        isinstance(begin, int) and begin >= 0 and -end < stride
+        for begin, end, stride in zip(begins, ends, strides, strict=True)
     ):
-        crops, extra = [*begins, *(max(end, 0) for end in ends)], [max(-end, 0) for end in ends]
-        y, bias = (
-            x.apply("ConvTranspose", *operands, pads=crops, output_padding=extra, **settings),
-            None,
+        y = x.apply(
+            "ConvTranspose",
+            *([weight] if bias is None else [weight, bias]),
+            pads=[*begins, *(max(end, 0) for end in ends)],
+            output_padding=[max(-end, 0) for end in ends],
+            **settings,
         )
-    else:
-        y = x.apply("ConvTranspose", weight, **settings).pad(
-            [-begin for begin in begins], [-end for end in ends]
-        )
+        return _finish(y, None, rank, given["activation"])
+    y = x.apply("ConvTranspose", weight, **settings)
+    y = y.pad([0 - begin for begin in begins], [0 - end for end in ends])
     return _finish(y, bias, rank, given["activation"])
 
 
@@ -96,7 +102,7 @@ def _convolve(
 
 
 def conv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **given: Any) -> Value:
-    kernel: Any = given["kernel_shape"] or g.facts.shapes[weight.name][2:]
+    kernel: Any = given["kernel_shape"] or graphs.sizes_of(weight.raw)[2:]
     if None in kernel:
         raise NotImplementedError("the size of its kernel is not fixed")
     axes = axes_of(x.shape[2:], list(kernel), given)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from onnx import TensorProto
+from onnx_ir import DataType
 
 from trt_plugins.onnx.builder import END, Builder, Value
 
@@ -95,7 +95,7 @@ def correlation(
     if reduction == "mean":
         # ReduceSum is faster than ReduceMean, and scaling first keeps float16 sums in range.
         share = (
-            g.op("Cast", [channels // group], to=TensorProto.FLOAT).apply("Reciprocal").cast(a.type)
+            g.op("Cast", [channels // group], to=DataType.FLOAT).apply("Reciprocal").cast(a.type)
         )
         a, b = a * share, b if metric == "product" else b * share
 
@@ -121,7 +121,7 @@ def corr_lookup(
 ) -> Value:
     """Samples the all-pairs volume, which the lookups of one pyramid share. All of it is float32."""
     batch, channels, height, width = fmap1.shape
-    along_x, pixels, real = coords.shape[1] == 1, batch * height * width, TensorProto.FLOAT
+    along_x, pixels, real = coords.shape[1] == 1, batch * height * width, DataType.FLOAT
     centres = coords.permute(0, 2, 3, 1).reshape(pixels, 1, 1, 1 if along_x else 2)
     if along_x:
         centres = centres * g.constant([1, 0], real)
@@ -132,7 +132,7 @@ def corr_lookup(
     planes = []
     for at, level in enumerate(levels):
         rows, columns = 1 if along_x else level.shape[2], level.shape[3]
-        key = fmap1.name, level.name, along_x
+        key = fmap1.raw, level.raw, along_x
         if key not in g.shared:
             left = (fmap1.cast(real) / g.op("Cast", [channels], to=real).apply("Sqrt")).permute(
                 0, 2, 3, 1

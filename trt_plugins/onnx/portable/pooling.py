@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx_ir import DataType
 
 from trt_plugins.onnx.builder import END, Builder, Size, Value, product
 from trt_plugins.onnx.portable.windows import Axis, axes_of
@@ -28,27 +28,21 @@ def corner_pool(g: Builder, x: Value, *, mode: str) -> Value:
         for step in range(max(size - 1, 0).bit_length()):
             x = doubled(x, 2**step)
         return x
-    body, kinds = Builder(g.facts), (TensorProto.INT64, TensorProto.BOOL, x.type, TensorProto.INT64)
-    inputs = [Value(body, body.fresh_name(), kind) for kind in kinds]
-    outputs = [inputs[1].apply("Identity"), doubled(*inputs[2:]), inputs[3] * 2]
-    shapes: list[Any] = [(), (), [None] * 4, [1]]
-
-    def described(values: list[Value]) -> list[Any]:
-        return [
-            helper.make_tensor_value_info(value.name, value.type, shape)
-            for value, shape in zip(values, shapes[-len(values) :], strict=True)
-        ]
-
-    graph = helper.make_graph(body.nodes, body.fresh_name(), described(inputs), described(outputs))
+    body = Builder(g.opset)
+    step_number, going = body.argument(DataType.INT64, 0), body.argument(DataType.BOOL, 0)
+    y, shift = body.argument(x.type, 4), body.argument(DataType.INT64, 1)
+    graph = body.subgraph(
+        [step_number, going, y, shift], [going.apply("Identity"), doubled(y, shift), shift * 2]
+    )
     steps = (
         (g.constant(2 ** np.arange(_MOST_DOUBLINGS)) < size)
-        .cast(TensorProto.INT64)
+        .cast(DataType.INT64)
         .apply("ReduceSum", keepdims=0)
     )
     return g.op(
         "Loop",
         steps,
-        g.constant(True, TensorProto.BOOL),
+        g.constant(True, DataType.BOOL),
         x,
         [1],
         body=graph,
@@ -61,8 +55,8 @@ def _window_table(g: Builder, axes: list[Axis]) -> tuple[Value, Value, Value]:
     """For each window and tap: its place in the plane, whether it is in the input, and in the padding."""
     place, inside, padded = (
         g.constant(0),
-        g.constant(True, TensorProto.BOOL),
-        g.constant(True, TensorProto.BOOL),
+        g.constant(True, DataType.BOOL),
+        g.constant(True, DataType.BOOL),
     )
     taps = np.indices([axis.kernel for axis in axes]).reshape(len(axes), -1)
     for at, axis in enumerate(axes):
