@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from trt_plugins import ops
 from trt_plugins.errors import PluginError
-
-Ints = int | Sequence[int]
+from trt_plugins.ops._arguments import Ints, is_listed
 
 
 class _Configured(nn.Module):
@@ -104,9 +103,7 @@ class _Convolution(_Configured):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        kernel = (
-            (kernel_size,) * (dims or 2) if isinstance(kernel_size, int) else tuple(kernel_size)
-        )
+        kernel = tuple(kernel_size) if is_listed(kernel_size) else (kernel_size,) * (dims or 2)
         groups = settings["groups"]
         if groups < 1 or sizes[0] % groups or sizes[1] % groups:
             raise PluginError(
@@ -202,7 +199,7 @@ class RoIPool(_Configured):
             output_size=output_size, spatial_scale=spatial_scale, convention=convention
         )
 
-    def forward(self, x: Tensor, rois: Tensor) -> Tensor:
+    def forward(self, x: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
         return ops.roi_pool(x, rois, **self._settings())
 
 

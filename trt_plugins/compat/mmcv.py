@@ -7,6 +7,7 @@ from torch.nn import Module, functional
 
 from trt_plugins import nn, ops
 from trt_plugins.compat.spatial_correlation_sampler import spatial_correlation_sample
+from trt_plugins.ops._arguments import per_axis
 
 carafe = carafe_naive = ops.carafe
 CARAFE = CARAFENaive = nn.CARAFE
@@ -63,9 +64,7 @@ def roi_pool(
 class RoIPool(Module):
     def __init__(self, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> None:
         super().__init__()
-        self.output_size = (
-            (output_size,) * 2 if isinstance(output_size, int) else tuple(output_size)
-        )
+        self.output_size = per_axis("RoIPool", "output_size", output_size, 2)
         self.spatial_scale = float(spatial_scale)
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:

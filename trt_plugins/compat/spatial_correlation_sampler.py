@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from trt_plugins import ops
+from trt_plugins.ops._arguments import per_axis
 
 Pair = int | Sequence[int]
 
@@ -31,11 +32,7 @@ def spatial_correlation_sample(
         dilation_patch=dilation_patch,
         reduction="sum",
     )
-    rows, columns = (
-        (patch_size[0], patch_size[-1])
-        if isinstance(patch_size, Sequence)
-        else (patch_size, patch_size)
-    )
+    rows, columns = per_axis("Correlation", "patch_size", patch_size, 2)
     return flat.view(flat.shape[0], rows, columns, flat.shape[2], flat.shape[3])
 
 

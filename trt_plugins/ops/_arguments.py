@@ -3,6 +3,7 @@
 import operator
 import warnings
 from collections.abc import Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,10 +13,25 @@ from trt_plugins.errors import PluginError
 Ints = int | Sequence[int]
 
 
+def is_listed(value: Any) -> TypeGuard[Sequence[int]]:
+    """Whether the value has an entry per axis, as a list, a tuple or an array does."""
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    """A Python int, from NumPy's or PyTorch's integers too."""
+    if type(value) is int:
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise PluginError(f"{op}: {name} is {value!r}, expected an integer") from None
+
+
 def per_axis(op: str, name: str, value: Ints, axes: int) -> tuple[int, ...]:
     if type(value) is int:
         return (value,) * axes
-    entries = tuple(map(operator.index, value if isinstance(value, (tuple, Sequence)) else [value]))
+    entries = tuple(integer(op, name, entry) for entry in (value if is_listed(value) else [value]))
     if len(entries) not in (1, axes):
         raise PluginError(f"{op}: {name} has {len(entries)} entries, expected 1 or {axes}")
     return entries * axes if len(entries) == 1 else entries
@@ -25,9 +41,14 @@ def begin_and_end(op: str, padding: Ints, axes: int) -> tuple[int, ...]:
     """Padding for both ends of each axis, or in ONNX's order: all beginnings, then all ends."""
     if type(padding) is int:
         return (padding,) * (2 * axes)
-    if isinstance(padding, Sequence) and len(padding) == 2 * axes:
+    if is_listed(padding) and len(padding) == 2 * axes:
         return per_axis(op, "padding", padding, 2 * axes)
     return per_axis(op, "padding", padding, axes) * 2
+
+
+def stride_or_kernel(stride: Ints | None, kernel_size: Ints) -> Ints:
+    """As in PyTorch, a pooling window that is given no stride moves by its own size."""
+    return kernel_size if stride is None or (is_listed(stride) and len(stride) == 0) else stride
 
 
 def as_coordinates(values: Tensor) -> Tensor:

@@ -1,11 +1,16 @@
+import torch
 from torch import Tensor
+from torch.nn import functional
 
+from trt_plugins.ops._arguments import integer
 from trt_plugins.ops._operator import Operator, Saved
 
 
 def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     features, given = saved.inputs
     attributes, fused = saved.attributes, saved.attributes["from_logits"]
+    if fused and torch.is_grad_enabled():
+        return _differentiable_logits_gradient(saved, grad)
     masks = _MASKS(features, given, **attributes) if fused else given
     unfused = {**attributes, "from_logits": 0}
     grad = grad.contiguous()
@@ -16,11 +21,44 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     return [of_features, of_masks]
 
 
-_CARAFE = Operator("Carafe", _gradient, autocast=True)
+def _differentiable_logits_gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    """For `create_graph=True`: the shuffle and softmax in PyTorch's own functions."""
+    (features, logits), unfused = saved.inputs, {**saved.attributes, "from_logits": 0}
+    scale, by_group = unfused["scale"], (unfused["group"], -1)
+    masks = functional.pixel_shuffle(logits, scale).unflatten(1, by_group).softmax(2)
+    inputs = features, masks.flatten(1, 2), grad
+    weighted = masks * _OF_MASKS(*inputs, **unfused).unflatten(1, by_group)
+    of_shuffled = (weighted - masks * weighted.sum(2, keepdim=True)).flatten(1, 2)
+    return [_OF_FEATURES(*inputs, **unfused), functional.pixel_unshuffle(of_shuffled, scale)]
+
+
+# CARAFE is linear in its features and in its masks, so its second derivatives are the same three
+# kernels, with the incoming gradient in the place of one input.
+def _second_gradient_of_features(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    (_, masks, first), attributes = saved.inputs, saved.attributes
+    return [None, _OF_MASKS(grad, masks, first, **attributes), _CARAFE(grad, masks, **attributes)]
+
+
+def _second_gradient_of_masks(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    (features, _, first), attributes = saved.inputs, saved.attributes
+    of_features = _OF_FEATURES(features, grad, first, **attributes)
+    return [of_features, None, _CARAFE(features, grad, **attributes)]
+
+
+_OP = "Carafe"
+_CARAFE = Operator(_OP, _gradient, autocast=True)
 _MASKS = Operator("CarafeMasks")
-_OF_FEATURES = Operator("CarafeFeaturesGradient")
-_OF_MASKS = Operator("CarafeMasksGradient")
+_OF_FEATURES = Operator("CarafeFeaturesGradient", _second_gradient_of_features)
+_OF_MASKS = Operator("CarafeMasksGradient", _second_gradient_of_masks)
 _OF_LOGITS = Operator("CarafeLogitsGradient")
+
+
+def _attributes(kernel_size: int, group_size: int, scale_factor: int) -> dict[str, int]:
+    return {
+        "kernel_size": integer(_OP, "kernel_size", kernel_size),
+        "group": integer(_OP, "group_size", group_size),
+        "scale": integer(_OP, "scale_factor", scale_factor),
+    }
 
 
 def carafe(
@@ -31,18 +69,12 @@ def carafe(
     `masks` is `[N, groups * k * k, scale * H, scale * W]`, and is used as it is. As in mmcv,
     `group_size` is the number of groups.
     """
-    return _CARAFE(features, masks, kernel_size=kernel_size, group=group_size, scale=scale_factor)
+    return _CARAFE(features, masks, **_attributes(kernel_size, group_size, scale_factor))
 
 
 def carafe_logits(
     features: Tensor, logits: Tensor, kernel_size: int, group_size: int = 1, scale_factor: int = 2
 ) -> Tensor:
     """`carafe`, with the pixel shuffle and softmax of `logits [N, groups * (k * scale)^2, H, W]`."""
-    return _CARAFE(
-        features,
-        logits,
-        kernel_size=kernel_size,
-        group=group_size,
-        scale=scale_factor,
-        from_logits=1,
-    )
+    attributes = _attributes(kernel_size, group_size, scale_factor)
+    return _CARAFE(features, logits, from_logits=1, **attributes)

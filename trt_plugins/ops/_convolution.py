@@ -7,10 +7,14 @@ from torch.nn import functional
 
 from trt_plugins.errors import PluginError
 from trt_plugins.ops import _windows
-from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis
+from trt_plugins.ops._arguments import Ints, begin_and_end, integer, per_axis
 from trt_plugins.ops._operator import Operator, Saved
 
 _ACTIVATIONS = {"none": lambda x: x, "relu": functional.relu, "relu6": functional.relu6}
+
+
+def _output_if_activated(attributes: dict[str, Any]) -> int | None:
+    return None if attributes["activation"] == "none" else 0
 
 
 def _before_activation(saved: Saved, grad: Tensor) -> tuple[Tensor, list[Tensor | None]]:
@@ -70,7 +74,7 @@ _CONV = Operator(
     _conv_gradient,
     fixed={"auto_pad": "NOTSET"},
     autocast=True,
-    keep_output=0,
+    keep_output=_output_if_activated,
     standard_node=_standard_conv,
 )
 _DECONV = Operator(
@@ -78,7 +82,7 @@ _DECONV = Operator(
     _deconv_gradient,
     fixed={"auto_pad": "NOTSET", "output_shape": (), "kernel_shape": ()},
     autocast=True,
-    keep_output=0,
+    keep_output=_output_if_activated,
 )
 
 
@@ -110,7 +114,7 @@ def conv_transpose(
         dilations=per_axis(op, "dilation", dilation, axes),
         pads=begin_and_end(op, padding, axes),
         output_padding=per_axis(op, "output_padding", output_padding, axes),
-        group=groups,
+        group=integer(op, "groups", groups),
         activation=activation or "none",
         allow_tf32=allows_tf32(),
     )
@@ -182,7 +186,7 @@ def conv(
         dilations=dilations,
         pads=tuple(pads),
         centered=tuple(floating),
-        group=groups,
+        group=integer(op, "groups", groups),
         activation=activation,
         allow_tf32=allows_tf32(),
     )

@@ -7,8 +7,17 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     return [_OF_X(*saved.inputs, grad, **saved.attributes)]
 
 
+def _second_gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    """The first gradient sends each value to its maximum's place. This fetches it from there."""
+    x, mode = saved.inputs[0].detach(), saved.attributes["mode"]
+    axis = 2 if mode in ("top", "bottom") else 3
+    flipped = [axis] if mode in ("top", "left") else []
+    places = x.flip(flipped).cummax(axis).indices
+    return [None, grad.flip(flipped).gather(axis, places).flip(flipped)]
+
+
 _POOL = Operator("CornerPool", _gradient)
-_OF_X = Operator("CornerPoolGradient")
+_OF_X = Operator("CornerPoolGradient", _second_gradient)
 
 
 def corner_pool(x: Tensor, mode: str) -> Tensor:

@@ -1,7 +1,9 @@
+import functools
+
 from torch import Tensor
 
-from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis
-from trt_plugins.ops._operator import Operator, Saved
+from trt_plugins.ops._arguments import Ints, begin_and_end, integer, per_axis
+from trt_plugins.ops._operator import Operator, Saved, refuse_second_derivative
 
 
 def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
@@ -12,9 +14,23 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     ]
 
 
+def _second_gradient(side: int, saved: Saved, grad: Tensor) -> list[Tensor | None]:
+    """The product is linear in each map, so `grad` takes the place of the map on that side."""
+    if saved.attributes["metric"] != "product":
+        refuse_second_derivative(_OP)
+    *maps, first_grad = saved.inputs
+    maps[side] = grad
+    of_other = _GRADIENTS[1 - side](*maps, first_grad, **saved.attributes)
+    of_maps = [None, of_other] if side == 0 else [of_other, None]
+    return [*of_maps, _CORRELATION(*maps, **saved.attributes)]
+
+
 _OP = "Correlation"
 _CORRELATION = Operator(_OP, _gradient, autocast=True)
-_GRADIENTS = Operator("CorrelationAGradient"), Operator("CorrelationBGradient")
+_GRADIENTS = (
+    Operator("CorrelationAGradient", functools.partial(_second_gradient, 0)),
+    Operator("CorrelationBGradient", functools.partial(_second_gradient, 1)),
+)
 
 
 def correlation(
@@ -49,7 +65,7 @@ def correlation(
         strides=per_axis(_OP, "stride", stride, 2),
         dilations=per_axis(_OP, "dilation", dilation, 2),
         pads=begin_and_end(_OP, padding, 2),
-        group=groups,
+        group=integer(_OP, "groups", groups),
         metric=metric,
         reduction=reduction,
     )

@@ -4,13 +4,13 @@ The schema, the fake kernel and both exporters' symbolic functions all follow fr
 own module adds only its Python signature and its gradient.
 """
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from trt_plugins import native
 from trt_plugins.errors import PluginError
@@ -22,17 +22,8 @@ _INPUT_TYPES = {"required": "Tensor", "optional": "Tensor?", "variadic": "Tensor
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
-_watchers: list[set[str]] = []
-
-
-@contextlib.contextmanager
-def watching(names: set[str]) -> Iterator[None]:
-    """Adds the name of each op that is called meanwhile."""
-    _watchers.append(names)
-    try:
-        yield
-    finally:
-        _watchers.pop()
+#: From the name of each PyTorch operator to the name of its op.
+OP_NAMES: dict[str, str] = {}
 
 
 class Saved:
@@ -46,13 +37,16 @@ class Saved:
 
 
 Gradient = Callable[[Saved, Tensor], Sequence[Tensor | None]]
+# From a call's attributes to the position of the output that its gradient needs, if any.
+KeptOutput = Callable[[dict[str, Any]], int | None]
 
 
 class Operator:
     """Call it with the op's inputs, then its attributes by name.
 
     `fixed` attributes are not part of the PyTorch schema. With `autocast`, features are cast to
-    autocast's type. `keep_output` names the output that `gradient` needs, if any.
+    autocast's type. Keep an output only where `gradient` needs it: the caller can then no longer
+    change that output in place.
     """
 
     def __init__(
@@ -64,7 +58,7 @@ class Operator:
         fixed: dict[str, Any] | None = None,
         outputs: int = 1,
         autocast: bool = False,
-        keep_output: int | None = None,
+        keep_output: KeptOutput = lambda attributes: None,
         standard_node: _symbolic.StandardNode | None = None,
     ) -> None:
         self.op = native.op_table()[op]
@@ -85,6 +79,7 @@ class Operator:
             tags=(torch.Tag.pt2_compliant_tag,),
         )
         self.overload = getattr(getattr(torch.ops, native.DOMAIN), self.name).default
+        OP_NAMES[self.name] = op
         _LIBRARY.impl(self.name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
         torch.library.register_autograd(
@@ -95,16 +90,20 @@ class Operator:
 
     def __call__(self, *inputs: Tensor | None, **attributes: Any) -> Any:
         tensors = [x for x in inputs if x is not None]
-        if _watchers:
-            _watchers[-1].add(self.op.name)
         if self._autocast and torch._C._is_any_autocast_enabled():
             tensors = self._cast(tensors)
-        if not torch.compiler.is_compiling() and _is_plain_eager(tensors):
-            return _unwrap(
-                _eager.run(self.op.name, (*attributes.items(), *self._fixed_items), tensors)
-            )
+        if not torch.compiler.is_compiling():
+            if is_transformed():
+                return _Transformable.apply(self, {**self._defaults, **attributes}, *tensors)
+            if _is_plain_eager(tensors):
+                items = (*attributes.items(), *self._fixed_items)
+                return _unwrap(_eager.run(self.op.name, items, tensors))
+        return self.dispatch(tensors, attributes)
+
+    def dispatch(self, tensors: Sequence[Tensor], attributes: dict[str, Any]) -> Any:
+        """Calls the operator through PyTorch's dispatcher, where autograd and tracers see it."""
         head, rest = tensors[: self._ports - 1], tensors[self._ports - 1 :]
-        last = rest if self._last == "variadic" else rest[0] if rest else None
+        last = list(rest) if self._last == "variadic" else rest[0] if rest else None
         return self.overload(*head, last, *{**self._defaults, **attributes}.values())
 
     def _cast(self, tensors: list[Tensor]) -> list[Tensor]:
@@ -145,22 +144,67 @@ class Operator:
             [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in outputs]
         )
 
-    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        tensors, attributes = self._split(inputs)
+    def save(
+        self, ctx: Any, tensors: Sequence[Tensor], attributes: dict[str, Any], output: Any
+    ) -> None:
         ctx.attributes = {name: attributes[name] for name in self._defaults}
         ctx.wanted = [x.requires_grad for x in tensors]
         outputs = output if isinstance(output, tuple) else (output,)
-        ctx.save_for_backward(
-            *tensors, *([] if self._keep_output is None else [outputs[self._keep_output]])
-        )
+        kept = self._keep_output(attributes)
+        ctx.save_for_backward(*tensors, *([] if kept is None else [outputs[kept]]))
+
+    def gradients(self, ctx: Any, grad: Tensor) -> list[Tensor | None]:
+        """One for each input tensor."""
+        if self._gradient is None:
+            refuse_second_derivative(self.op.name)
+        grads = list(self._gradient(Saved(ctx.saved_tensors, ctx.wanted, ctx.attributes), grad))
+        return grads + [None] * (len(ctx.wanted) - len(grads))
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        self.save(ctx, *self._split(inputs), output)
 
     def _backward(self, ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
-        if self._gradient is None:
-            raise PluginError(f"{self.op.name}: second derivatives are not implemented")
-        grads = list(self._gradient(Saved(ctx.saved_tensors, ctx.wanted, ctx.attributes), grad))
+        grads = self.gradients(ctx, grad)
         grads += [None] * (self._ports - len(grads))
         head, rest = grads[: self._ports - 1], grads[self._ports - 1 :]
         return *head, rest if self._last == "variadic" else rest[0], *[None] * len(self._defaults)
+
+
+class _Transformable(torch.autograd.Function):
+    """An operator under `torch.func` or forward mode.
+
+    The gradient that `torch.library` registers is refused by the first, and skipped by the second,
+    which would then give zeros.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(operator: Operator, attributes: dict[str, Any], *tensors: Tensor) -> Any:
+        return operator.dispatch(tensors, attributes)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.operator, attributes, *tensors = inputs
+        ctx.operator.save(ctx, tensors, attributes, output)
+        ctx.wanted = ctx.needs_input_grad[2:]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        return None, None, *ctx.operator.gradients(ctx, grads[0])
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> NoReturn:
+        raise PluginError(f"{ctx.operator.op.name}: forward-mode derivatives are not implemented")
+
+
+def refuse_second_derivative(op: str) -> NoReturn:
+    raise PluginError(f"{op}: second derivatives are not implemented")
+
+
+def is_transformed() -> bool:
+    """Whether a `torch.func` transform, or forward-mode differentiation, is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _unwrap(outputs: list[Tensor]) -> Any:
@@ -171,11 +215,13 @@ def _is_plain_eager(tensors: Sequence[Tensor]) -> bool:
     """Whether nothing listens to the dispatcher, which costs more than a small kernel takes."""
     recording = torch.is_grad_enabled()
     for x in tensors:
-        if type(x) not in _PLAIN_TENSORS or x.is_meta or (recording and x.requires_grad):
+        if type(x) not in _PLAIN_TENSORS or (recording and x.requires_grad):
+            return False
+        # These do not hold their values in memory as they are.
+        if x.is_meta or x.is_neg():
             return False
     return not (
         torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
-        or torch._C._are_functorch_transforms_active()
     )

@@ -5,7 +5,14 @@ import torch
 from torch import Tensor
 
 from trt_plugins.errors import PluginError
-from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis
+from trt_plugins.ops._arguments import (
+    Ints,
+    begin_and_end,
+    integer,
+    is_listed,
+    per_axis,
+    stride_or_kernel,
+)
 from trt_plugins.ops._convolution import spread
 from trt_plugins.ops._operator import Operator, Saved
 
@@ -42,12 +49,12 @@ _POOL_WITH_INDICES = Operator(
     name="pool_nd_with_indices",
     fixed={"auto_pad": "NOTSET", "with_indices": 1},
     outputs=2,
-    keep_output=1,
+    keep_output=lambda attributes: 1,
 )
 
 
 def is_unbatched(x: Tensor, kernel_size: Ints) -> bool:
-    return isinstance(kernel_size, Sequence) and len(kernel_size) == x.dim() - 1
+    return is_listed(kernel_size) and len(kernel_size) == x.dim() - 1
 
 
 def _pool(
@@ -73,7 +80,7 @@ def _pool(
     return operator(
         x,
         kernel_shape=per_axis(_OP, "kernel_size", kernel_size, axes),
-        strides=per_axis(_OP, "stride", kernel_size if stride in (None, (), []) else stride, axes),
+        strides=per_axis(_OP, "stride", stride_or_kernel(stride, kernel_size), axes),
         dilations=per_axis(_OP, "dilation", dilation, axes),
         pads=begin_and_end(_OP, padding, axes),
         centered=per_axis(_OP, "centered", centered, axes),
@@ -131,5 +138,5 @@ def avg_pool(
         ceil_mode=int(ceil_mode),
         keep_outside_window=int(keep_outside_window),
         count_include_pad=int(count_include_pad),
-        divisor=divisor_override or 0,
+        divisor=integer(_OP, "divisor_override", divisor_override or 0),
     )

@@ -1,5 +1,10 @@
-from torch import Tensor
+from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from trt_plugins.errors import PluginError
 from trt_plugins.ops._arguments import Ints, as_coordinates, per_axis, refuse_if_deterministic
 from trt_plugins.ops._operator import Operator, Saved
 
@@ -19,22 +24,34 @@ _POOL = Operator(_OP, _gradient)
 _OF_X = Operator("RoiMaxPoolGradient")
 
 
+def _with_batch_index(boxes_per_image: Sequence[Tensor], x: Tensor) -> Tensor:
+    rows = []
+    for image, boxes in enumerate(boxes_per_image):
+        if boxes.dim() != 2 or boxes.shape[1] != 4:
+            raise PluginError(
+                f"{_OP}: the boxes of image {image} have shape {list(boxes.shape)}, expected [K, 4]"
+            )
+        rows.append(functional.pad(as_coordinates(boxes), (1, 0), value=image))
+    return torch.cat(rows) if rows else x.new_zeros((0, 5), dtype=torch.float32)
+
+
 def roi_pool(
     x: Tensor,
-    rois: Tensor,
+    rois: Tensor | Sequence[Tensor],
     output_size: Ints,
     spatial_scale: float = 1.0,
     convention: str = "torchvision",
 ) -> Tensor:
     """The maximum over each bin of each box: `[R, C, height, width]`.
 
-    `rois [R, 5]` holds (batch index, x1, y1, x2, y2). `convention` says how boxes are rounded:
-    "torchvision" (also Caffe, CNTK, MXNet, ONNX and Paddle), "mmcv", or "cntk_relative", whose
-    boxes are (batch index, x, y, width, height) as fractions of the map.
+    `rois [R, 5]` holds (batch index, x1, y1, x2, y2), or is a list with the `[K, 4]` boxes of each
+    image. `convention` says how boxes are rounded: "torchvision" (also Caffe, CNTK, MXNet, ONNX and
+    Paddle), "mmcv", or "cntk_relative", whose boxes are (batch index, x, y, width, height) as
+    fractions of the map.
     """
     return _POOL(
         x,
-        as_coordinates(rois),
+        as_coordinates(rois) if isinstance(rois, Tensor) else _with_batch_index(rois, x),
         pooled_shape=per_axis(_OP, "output_size", output_size, 2),
         spatial_scale=float(spatial_scale),
         convention=_ALIASES.get(convention, convention),

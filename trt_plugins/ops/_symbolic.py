@@ -1,30 +1,59 @@
-"""Teaches both of PyTorch's ONNX exporters to write an op as one node."""
+"""Teaches both of PyTorch's ONNX exporters to write an op as one node.
 
+Both are reached through their internals. If those change, only exporting may fail.
+"""
+
+import functools
 import importlib.util
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.onnx import symbolic_helper
 
 from trt_plugins import native
+from trt_plugins.errors import PluginError, first_line
 
 Split = Callable[[Sequence[Any]], tuple[list[Any], dict[str, Any]]]
 # From a node's attributes to the standard operator and attributes that mean the same, if any do.
 StandardNode = Callable[[dict[str, Any]], tuple[str, dict[str, Any]] | None]
+# From a call's attributes to the domain, operator and attributes to write.
+NodeFor = Callable[[dict[str, Any]], tuple[str, str, dict[str, Any]]]
 
 _LEGACY_CODES = {"int": "i", "ints": "is", "float": "f", "string": "s"}
 _OLDEST_OPSET = 9
+# Why an exporter could not be taught, by the value of `dynamo` that selects it.
+_failures: dict[bool, str] = {}
 
 
 def register(name: str, op: native.Op, split: Split, standard_node: StandardNode | None) -> None:
-    def node_for(attributes: dict[str, Any]) -> tuple[str, str, dict[str, Any]]:
-        if standard := standard_node and standard_node(attributes):
-            return "", *standard
-        written = {key: value for key, value in attributes.items() if value != ()}
-        return native.DOMAIN, op.name, written | native.NODE_IDENTITY
+    node_for = functools.partial(_node_for, op, standard_node)
+    for dynamo, teach in ((False, _teach_torchscript_exporter), (True, _teach_default_exporter)):
+        try:
+            teach(name, op, split, node_for)
+        except Exception as error:
+            _failures[dynamo] = f"{type(error).__name__}: {first_line(error)}"
 
+
+def require_exporter(dynamo: bool) -> None:
+    """Raises unless that exporter knows our ops."""
+    if dynamo in _failures:
+        raise PluginError(
+            f"trt_plugins could not add its ops to the exporter of PyTorch {torch.__version__} "
+            f"({_failures[dynamo]}). Try dynamo={not dynamo}, or a newer trt_plugins."
+        )
+
+
+def _node_for(
+    op: native.Op, standard_node: StandardNode | None, attributes: dict[str, Any]
+) -> tuple[str, str, dict[str, Any]]:
+    if standard := standard_node and standard_node(attributes):
+        return "", *standard
+    written = {key: value for key, value in attributes.items() if value != ()}
+    return native.DOMAIN, op.name, written | native.NODE_IDENTITY
+
+
+def _teach_torchscript_exporter(name: str, op: native.Op, split: Split, node_for: NodeFor) -> None:
     def legacy(g: Any, *arguments: Any) -> Any:
         inputs, attributes = split(_legacy_arguments(op, arguments, split))
         domain, op_type, written = node_for(attributes)
@@ -41,6 +70,9 @@ def register(name: str, op: native.Op, split: Split, standard_node: StandardNode
         return result
 
     torch.onnx.register_custom_op_symbolic(f"{native.DOMAIN}::{name}", legacy, _OLDEST_OPSET)
+
+
+def _teach_default_exporter(name: str, op: native.Op, split: Split, node_for: NodeFor) -> None:
     if not importlib.util.find_spec("onnxscript"):
         return
     from onnxscript import evaluator, ir, values
@@ -75,6 +107,8 @@ def register(name: str, op: native.Op, split: Split, standard_node: StandardNode
 
 def _legacy_arguments(op: native.Op, arguments: Sequence[Any], split: Split) -> list[Any]:
     """The legacy exporter passes every argument as a graph value, constants and lists included."""
+    from torch.onnx import symbolic_helper
+
     *inputs, last = arguments[: len(op.inputs)]
     if op.inputs[-1].presence == "variadic":
         last = symbolic_helper._unpack_list(last)

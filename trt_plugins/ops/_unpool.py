@@ -3,7 +3,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from trt_plugins.errors import PluginError
-from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis
+from trt_plugins.ops._arguments import Ints, begin_and_end, per_axis, stride_or_kernel
 from trt_plugins.ops._operator import Operator, Saved
 from trt_plugins.ops._pool import is_unbatched
 
@@ -56,7 +56,7 @@ def max_unpool(
         indices,
         None if like is None else like.detach().to(input.dtype),
         kernel_shape=per_axis(_OP, "kernel_size", kernel_size, axes),
-        strides=per_axis(_OP, "stride", kernel_size if stride in (None, (), []) else stride, axes),
+        strides=per_axis(_OP, "stride", stride_or_kernel(stride, kernel_size), axes),
         pads=begin_and_end(_OP, padding, axes),
         index_scope=index_scope,
     )
