@@ -79,7 +79,8 @@ def _check_against_schema(node: ir.Node, schema: onnx.defs.OpSchema) -> None:
         raise ValueError(f"{graphs.label(node)} has the wrong number of inputs or outputs")
     for name, spec in schema.attributes.items():
         given = node.attributes.get(name)
-        if spec.required if given is None else given.type.name != spec.type.name:
+        is_wrong = given is not None and given.type != int(spec.type)  # type: ignore[call-overload]
+        if is_wrong or (given is None and spec.required):
             raise ValueError(f"{graphs.label(node)} has a missing or bad attribute '{name}'")
     if node.op_type == "Constant" and not (
         len(node.attributes) == 1 and node.attributes.keys() <= schema.attributes.keys()
