@@ -1,5 +1,6 @@
 """Bad input is a quick error that names the op and the cause. Bad values give documented results."""
 
+import functools
 import random
 
 import onnxruntime
@@ -27,6 +28,10 @@ def sample(op, device="cpu", **changes):
         name: value for name, value in (attributes | changes).items() if value is not None
     }
     return nodes.NodeCall(op, attributes, [torch.from_numpy(x).to(device) for x in feed.values()])
+
+
+def run_once(host, call, version):
+    return hosts.opened(host, call, version)(call)
 
 
 def message_of(action, capfd):
@@ -65,7 +70,7 @@ def test_bad_attributes(op, host, capfd):
             if value == spec.most:
                 continue
             call = sample(op, **{spec.name: value})
-            message = message_of(lambda call=call: hosts.opened(host, call)(call), capfd)
+            message = message_of(functools.partial(run_once, host, call, spec.since), capfd)
             assert all(part in message for part in (f"{op}: ", spec.name, cause)), message
     assert hosts.opened(host, sample(op))(sample(op))
 
@@ -137,8 +142,8 @@ def test_output_size_that_overflows(host, capfd):
 
 @pytest.mark.parametrize("host", ["pytorch", "onnxruntime"])
 def test_node_from_a_later_version(host, capfd):
-    call = sample("CornerPool", plugin_version="2")
-    assert "CornerPool: the node has plugin_version '2'" in message_of(
+    call = sample("CornerPool", plugin_version="3")
+    assert "CornerPool: the node has plugin_version '3'" in message_of(
         lambda: hosts.opened(host, call)(call), capfd
     )
 
@@ -168,8 +173,12 @@ def test_wrong_device_and_python_arguments(device):
 def every_kernel(call, device):
     op = native.op_table()[call.op]
     return [
-        nodes.run_guarded(call.to(device), kernel)
+        nodes.run_guarded(
+            call.to(device), kernel, layout=native.Layout(kernel in op.channels_last_kernels)
+        )
         for kernel in (op.cuda_kernels if device == "cuda" else op.cpu_kernels)
+        # On CUDA it takes only what a row-major kernel can do in the room that its copies leave.
+        if (device, kernel) != ("cuda", "transposed")
     ]
 
 
@@ -261,15 +270,19 @@ def test_random_calls_are_refused_or_stay_in_bounds(name, device, request):
     for _ in range(request.config.getoption("--fuzz")):
         call = mutated(draw.choice(seeds), draw)
         try:
-            outputs = native.Plan(
-                native.Node(call.op, call.attributes), call.types(), cuda=True
-            ).outputs
+            node = native.Node(call.op, call.attributes)
+            node.workspace_bound(call.types())
+            outputs = native.Plan(node, call.types(), cuda=False).outputs
         except PluginError as error:
             assert str(error).startswith(f"{call.op}: ")
             refused += 1
             continue
         if torch.Size(outputs[0].shape).numel() < 100_000:
-            actual = nodes.run_guarded(call.to(device))
+            may_vary = native.op_table()[call.op].deployed and not call.attributes.get(
+                "channels_last"
+            )
+            layouts = [native.ROW_MAJOR, native.CHANNELS_LAST, nodes.PADDED]
+            actual = nodes.run_guarded(call.to(device), layout=layouts[ran % 3 * may_vary])
             assert not actual[0].isnan().any(), f"unwritten output or stray read: {call}"
             assert_matches(actual, nodes.run_guarded(call, "plain"), note=str(call))
             ran += 1

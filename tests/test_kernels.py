@@ -28,17 +28,27 @@ CASES_OF = {
 # In elements. These kernels leave other addresses to the next one.
 ALIGNMENTS = {"pixels": 2, "mma": 8, "blocks_mma": 8}
 SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
+LAYOUTS = {
+    "row_major": [native.ROW_MAJOR],
+    "channels_last": [native.CHANNELS_LAST, nodes.PADDED, nodes.FEATURES_ONLY],
+}
 KERNELS = [
-    pytest.param(op.name, device, kernel, marks=[pytest.mark.gpu] * (device == "cuda"))
+    pytest.param(op.name, device, kernel, order, marks=[pytest.mark.gpu] * (device == "cuda"))
     for op in native.op_table().values()
     for device, kernels in (("cpu", op.cpu_kernels), ("cuda", op.cuda_kernels))
     for kernel in kernels
-    if op.deployed or kernel != "plain"
+    for order in LAYOUTS
+    if (
+        op.deployed
+        if kernel == "plain"
+        else (kernel in op.channels_last_kernels) == (order == "channels_last")
+    )
 ]
+each_kernel = pytest.mark.parametrize(("op", "device", "kernel", "order"), KERNELS)
 
 
-def applicable_calls(op, device, kernel, dtype, count, **attributes):
-    """`count` calls that the kernel takes, each with its results there and from the plain kernel."""
+def applicable_calls(op, device, kernel, order, dtype, count, **attributes):
+    """`count` calls that the kernel takes, each with its layout. Every other one has an epilogue."""
     forward = max((name for name in CASES_OF if op.startswith(name)), key=len)
     for seed in range(40 * count):
         names = CASES_OF[forward]
@@ -47,12 +57,14 @@ def applicable_calls(op, device, kernel, dtype, count, **attributes):
         )
         for call in (call for call in calls if call.op == op):
             call.attributes |= attributes
+            call = nodes.with_epilogue(call, seed) if count % 2 else call
+            layout = LAYOUTS[order][count % len(LAYOUTS[order])]
             try:
-                nodes.run_guarded(call.to(device), kernel)
+                nodes.run_guarded(call.to(device), kernel, layout=layout)
             except PluginError as error:
                 assert "no kernel named" in str(error)
                 continue
-            yield call
+            yield call, layout
             count -= 1
             if count == 0:
                 return
@@ -68,18 +80,20 @@ def skip_if_unavailable(kernel, dtype):
         pytest.skip("needs Ampere, and its shared memory")
 
 
-@pytest.mark.parametrize(("op", "device", "kernel"), KERNELS)
-def test_kernel_matches_plain(op, device, kernel, dtype):
+@each_kernel
+def test_kernel_matches_plain(op, device, kernel, order, dtype):
     skip_if_unavailable(kernel, dtype)
-    count = 30 if device == "cuda" else 12 if dtype == torch.float32 and kernel != "plain" else 2
-    for at, call in enumerate(applicable_calls(op, device, kernel, dtype, count)):
+    count = 30 if device == "cuda" else 12 if dtype == torch.float32 and kernel != "plain" else 3
+    for at, (call, layout) in enumerate(applicable_calls(op, device, kernel, order, dtype, count)):
         expected = nodes.run_guarded(call, "plain")
         for offset in (0, 1 + at % 3):
             actual = nodes.run_guarded(
-                call.to(device), kernel, offset * ALIGNMENTS.get(kernel, 1), threads=1 + offset
+                call.to(device), kernel, offset * ALIGNMENTS.get(kernel, 1), 1 + offset, layout
             )
             assert native.last_kernel() == kernel
-            assert_matches(actual, expected, dtype, op in SELECTING, f"{call}, offset {offset}")
+            assert_matches(
+                actual, expected, dtype, op in SELECTING, f"{call}, {layout}, offset {offset}"
+            )
 
 
 def beyond_the_map(call):
@@ -88,19 +102,21 @@ def beyond_the_map(call):
     return nodes.run_guarded(nodes.NodeCall(call.op, call.attributes, ones), "plain")[0] == 0
 
 
-@pytest.mark.parametrize(("op", "device", "kernel"), KERNELS)
-def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel):
+@each_kernel
+def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
     dtype = torch.float16 if kernel.endswith("mma") else torch.float32
     skip_if_unavailable(kernel, dtype)
     spoiled = 0
-    for call in applicable_calls(op, device, kernel, dtype, 12 if device == "cuda" else 6):
+    for call, layout in applicable_calls(
+        op, device, kernel, order, dtype, 12 if device == "cuda" else 6
+    ):
         for at, x in enumerate(call.inputs):
             port = native.op_table()[op].input(at)
             if port.role == "features" and port.name not in ("weight", "bias", "grad"):
                 unusual = torch.tensor([torch.nan, torch.inf, -torch.inf], dtype=dtype)
                 x.view(-1)[torch.randint(x.numel(), (3,))] = unusual
         expected = nodes.run_guarded(call, "plain")
-        actual = [y.cpu() for y in nodes.run_guarded(call.to(device), kernel)]
+        actual = [y.cpu() for y in nodes.run_guarded(call.to(device), kernel, layout=layout)]
         if op == "Correlation" and device == "cuda" and kernel != "plain":
             # The one exception in docs/ops.md.
             expected[0][beyond_the_map(call) & (actual[0] == 0)] = 0
@@ -123,7 +139,9 @@ def test_tf32_is_used_when_allowed(op, kernel):
     if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
         pytest.skip("needs Ampere")
     worst = 0
-    for call in applicable_calls(op, "cuda", kernel, torch.float32, 30, allow_tf32=1):
+    for call, _ in applicable_calls(
+        op, "cuda", kernel, "row_major", torch.float32, 30, allow_tf32=1
+    ):
         (expected,), (actual,) = (
             nodes.run_guarded(call, "plain"),
             nodes.run_guarded(call.to("cuda"), kernel),
@@ -194,28 +212,33 @@ def test_calls_that_fill_the_gpu(kernel, build, dtype):
 def test_unaligned_tensors_find_a_kernel(name, device):
     for seed in (1, 3, 5, 7):
         for call in nodes.calls_of(name, seed, torch.float16, backward=True):
-            assert_matches(
-                nodes.run_guarded(call.to(device), offset=1),
-                nodes.run_guarded(call),
-                torch.float16,
-                note=str(call),
-            )
+            expected = nodes.run_guarded(call)
+            for channels_last in {False, native.op_table()[call.op].deployed}:
+                layout = native.Layout(channels_last)
+                actual = nodes.run_guarded(call.to(device), offset=1, layout=layout)
+                assert_matches(actual, expected, torch.float16, note=str(call))
 
 
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_workspace_is_bounded_and_never_shrinks(name, dtype):
     for seed in range(8):
         for call in nodes.calls_of(name, seed, dtype):
-            node, previous = native.Node(call.op, call.attributes), 0
+            by_attribute = native.Node(call.op, call.attributes | {"channels_last": 1})
+            node, previous = native.Node(call.op, call.attributes), [0, 0]
             for step in range(6):
                 types = nodes.grown(call, step)
-                plan = native.Plan(node, types, cuda=True)
+                moved = [
+                    (kind, (shape[0], *shape[2:], shape[1]) if port.follows_layout else shape)
+                    for (kind, shape), port in zip(types, call.ports(), strict=False)
+                ]
                 tensors = sum(
                     getattr(torch, kind).itemsize * torch.Size(shape).numel()
-                    for kind, shape in types + plan.outputs
+                    for kind, shape in types + node.infer(types)
                 )
-                assert previous <= plan.workspace_bytes <= 1.5 * tensors, str(call)
-                previous = plan.workspace_bytes
+                bounds = [node.workspace_bound(types), by_attribute.workspace_bound(moved)]
+                for before, bound in zip(previous, bounds, strict=True):
+                    assert before <= bound <= 1.5 * tensors, str(call)
+                previous = bounds
 
 
 @pytest.mark.parametrize("lanes", [4, 8])

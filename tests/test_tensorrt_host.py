@@ -17,7 +17,7 @@ from trt_plugins import native
 from trt_plugins.onnx import graphs
 
 pytestmark = pytest.mark.sanitized
-FIXTURES = Path(__file__).parent / "fixtures" / "version_1"
+FIXTURES = Path(__file__).parent / "fixtures"
 DEPLOYED = [op.name for op in native.op_table().values() if op.deployed]
 
 
@@ -27,7 +27,9 @@ def calls(name, dtype=torch.float32, device="cpu", count=4):
 
 
 def test_only_deployed_ops_have_creators():
-    assert list(tensorrt_host.creators("cuda")) == DEPLOYED
+    assert list(tensorrt_host.creators("cuda")) == [
+        (op, version) for op in DEPLOYED for version in (1, 2)
+    ]
 
 
 @pytest.mark.parametrize("name", cases.TABLE)
@@ -35,11 +37,12 @@ def test_life_cycle_over_a_range_of_shapes(name, device, dtype):
     for call in calls(name, dtype, device, 3):
         largest = nodes.grown(call, 3)
         layer = tensorrt_host.Layer(
-            tensorrt_host.creators(device)[call.op], call.attributes, call.types(), largest
+            tensorrt_host.creators(device)[call.op, 1], call.attributes, call.types(), largest
         )
         identity = f"{native.DOMAIN} {call.op} {native.PLUGIN_VERSION}"
         assert layer.report.identity.decode() == f"{identity}, by {identity}"
-        assert (layer.report.combinations, layer.report.tactics) == (3, 0)
+        formats = 2 if call.inputs[0].dim() in (4, 5) else 1
+        assert (layer.report.combinations, layer.report.tactics) == (3 * formats, 0)
         context = Context(layer.creator, layer.state)
         # The first call is not announced: the state alone must be enough for it.
         assert_matches(
@@ -55,6 +58,80 @@ def test_life_cycle_over_a_range_of_shapes(name, device, dtype):
             assert_matches(
                 hosts.enqueue(layer, context, other), nodes.run_guarded(other), exact=True
             )
+
+
+def channels_last_for(dtype):
+    return nodes.FEATURES_ONLY if dtype == torch.float32 else nodes.PADDED
+
+
+@pytest.mark.parametrize("name", cases.TABLE)
+def test_channels_last_formats(name, device, dtype):
+    """With the linear ones above, these are all the combinations that a plugin accepts."""
+    found = [call for call in calls(name, dtype, device, 24) if call.inputs[0].dim() in (4, 5)]
+    by_rank = {call.inputs[0].dim(): call for call in found}
+    assert len(by_rank) == (2 if found[0].op.endswith(("ND", "Deconv")) else 1)
+    for at, call in enumerate([*by_rank.values(), *found[: 8 if device == "cuda" else 1]]):
+        call = nodes.with_epilogue(call, at) if at % 2 else call
+        layer = hosts.build_layer(call, call.types(), channels_last_for(dtype), call.version())
+        expected = nodes.run_guarded(call.to("cpu"), "plain")
+        wanted = layer.layouts[len(call.inputs) :][: len(expected)]
+        assert layer.report.output_formats[: len(expected)] == [
+            tensorrt_host.format_of(layout, call.inputs[0].dim()) for layout in wanted
+        ]
+        actual = hosts.enqueue(layer, Context(layer.creator, layer.state), call, announce=at > 0)
+        assert_matches(actual, expected, dtype, note=str(call))
+
+
+@pytest.mark.parametrize("name", cases.TABLE)
+def test_channels_last_workspace_covers_smaller_shapes(name, device, dtype):
+    call = next(call for call in calls(name, dtype, device, 24) if call.inputs[0].dim() == 4)
+    creator, layouts = (
+        tensorrt_host.creators(device)[call.op, 1],
+        call.layouts(channels_last_for(dtype)),
+    )
+    layers = [
+        tensorrt_host.Layer(
+            creator, call.attributes, call.types(), nodes.grown(call, step), layouts
+        )
+        for step in range(6)
+    ]
+    reserved = [layer.report.workspace for layer in layers]
+    assert reserved == sorted(reserved)
+    actual = hosts.enqueue(layers[1], Context(creator, layers[1].state), call)
+    assert_matches(actual, nodes.run_guarded(call), dtype)
+
+
+def test_formats_that_were_not_offered_are_refused(capfd):
+    call = nodes.NodeCall("Correlation", {"shifts": (3, 3)}, [torch.zeros(1, 3, 4, 4).half()] * 2)
+    creator, types = tensorrt_host.creators("cpu")["Correlation", 1], call.types()
+    for layouts in ([nodes.PADDED, native.ROW_MAJOR], [native.CHANNELS_LAST] * 2):
+        with pytest.raises(HostError, match="supportsFormatCombination refused"):
+            tensorrt_host.Layer(creator, call.attributes, types, types, layouts)
+    layer = hosts.build_layer(call)
+    layer.layouts = [nodes.PADDED, native.ROW_MAJOR, nodes.PADDED]
+    with pytest.raises(HostError, match="b has another layout than the first feature map"):
+        hosts.enqueue(layer, Context(creator, layer.state), call)
+
+
+def test_channels_last_state_has_a_field_that_the_first_release_refuses():
+    """That release would read the tensors as linear."""
+    call = nodes.NodeCall("CornerPool", {"mode": "top"}, [torch.zeros(1, 2, 3, 3)])
+    linear, other = (
+        {name for name, _, _ in hosts.build_layer(call, layout=layout).state}
+        for layout in (native.ROW_MAJOR, nodes.FEATURES_ONLY)
+    )
+    assert other - linear == {"nonlinear"}
+
+
+@pytest.mark.parametrize("thresholds", [(0.5,), (-1.0, 0.25, 2.0)])
+def test_op_that_starts_with_boxes_takes_floats_and_gives_int32(thresholds, dtype):
+    (creator,) = tensorrt_host.list_creators(tensorrt_host.host().host_probe_creators).values()
+    scores = torch.tensor([-2, 0, 1, 3], dtype=dtype)
+    call = nodes.NodeCall("Probe", {"thresholds": thresholds}, [torch.zeros(4, 4), scores])
+    layer = tensorrt_host.Layer(creator, call.attributes, call.types(), call.types())
+    (counts,) = hosts.enqueue(layer, Context(creator, layer.state), call)
+    assert (layer.report.combinations, counts.dtype) == (3, torch.int32)
+    assert counts.tolist() == (scores[:, None] > torch.tensor(thresholds)).sum(1).tolist()
 
 
 def test_timing_cache_id_follows_the_attributes_alone():
@@ -154,20 +231,22 @@ def test_state_from_a_later_version_says_so(capfd):
             value = (value ^ byte) * 0x100000001B3 % 2**64
         return value
 
-    fields = [("mode", CHAR, b"top\0"), ("plugin_version", CHAR, b"2\0")]
+    fields = [("mode", CHAR, b"top\0"), ("plugin_version", CHAR, b"3\0")]
     checksum = sum(fnv(b"CornerPool" + name.encode() + data) for name, _, data in fields) % 2**64
     with pytest.raises(HostError):
         Context(
-            tensorrt_host.creators("cpu")["CornerPool"],
+            tensorrt_host.creators("cpu")["CornerPool", 1],
             [*fields, ("checksum", INT64, checksum.to_bytes(8, "little"))],
         )
-    assert "plugin_version '2', but this library reads version 1" in capfd.readouterr().err
+    assert "plugin_version '3', but this library reads versions up to 2" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("op", DEPLOYED)
-def test_version_1_files_and_states_still_give_the_same_results(op, device):
+def test_stored_files_and_states_still_give_the_same_results(op, version, device):
     """These fixtures stand for what users have stored. They are never written again."""
-    model, stored = onnx.load(FIXTURES / f"{op}.onnx"), np.load(FIXTURES / f"{op}.npz")
+    folder = FIXTURES / f"version_{version}"
+    model, stored = onnx.load(folder / f"{op}.onnx"), np.load(folder / f"{op}.npz")
     (node,) = model.graph.node
     inputs, expected = (
         [torch.from_numpy(stored[name]) for name in names] for names in (node.input, node.output)
@@ -176,10 +255,10 @@ def test_version_1_files_and_states_still_give_the_same_results(op, device):
 
     state = [
         (name, kind, bytes.fromhex(data))
-        for name, kind, data in json.loads((FIXTURES / f"{op}.state.json").read_text())
+        for name, kind, data in json.loads((folder / f"{op}.state.json").read_text())
     ]
-    call = nodes.NodeCall(op, graphs.attributes_of(onnx_ir.from_proto(model).graph[0]), inputs).to(
-        device
-    )
-    layer = hosts.build_layer(call)
+    attributes = graphs.attributes_of(onnx_ir.from_proto(model).graph[0])
+    call = nodes.NodeCall(op, attributes, inputs).to(device)
+    layer = hosts.build_layer(call, call.types(), version=version)
+    assert layer.state == state
     assert_matches(hosts.enqueue(layer, Context(layer.creator, state), call), expected)

@@ -7,7 +7,7 @@ import operator
 import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from trt_plugins.errors import PluginError
 
 DOMAIN = "trt_plugins"
 PLUGIN_VERSION = "1"
-# What TensorRT's parser matches a node on, beside its name.
+# What TensorRT's parser matches a version-1 node on, beside its name. See `Node.identity`.
 NODE_IDENTITY = {"plugin_version": PLUGIN_VERSION, "plugin_namespace": DOMAIN}
 # ONNX's numbers. Any other type is passed as 0, which every op refuses.
-TYPE_CODES = {"float32": 1, "int64": 7, "float16": 10, "float64": 11, "bfloat16": 16}
+TYPE_CODES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10, "float64": 11, "bfloat16": 16}
 
 _TYPE_NAMES = {code: name for name, code in TYPE_CODES.items()}
 _MAX_RANK, _MAX_OUTPUTS, _MAX_STEPS = 8, 4, 256
@@ -67,7 +67,7 @@ def shim_path() -> str:
 @functools.cache
 def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(library_path())
-    for name in ("describe", "last_error", "last_kernel"):
+    for name in ("describe", "last_error", "last_kernel", "plan_kernel"):
         getattr(loaded, f"trt_plugins_{name}").restype = ctypes.c_char_p
     return loaded
 
@@ -90,6 +90,8 @@ class Attribute:
     most: float
     fallback: float | None
     choices: list[str]
+    # The first version of the op that has it.
+    since: int = 1
 
     @property
     def default(self) -> Any:
@@ -106,6 +108,9 @@ class Port:
     name: str
     role: str
     presence: str
+    # Whether it is a map, [N, C, spatial...], which may be channels-last.
+    follows_layout: bool = True
+    since: int = 1
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,18 @@ class Op:
     outputs: list[Port]
     cpu_kernels: list[str]
     cuda_kernels: list[str]
+    version: int = 1
+    # Those of the tuned kernels that take channels-last maps. The plain one takes either layout.
+    channels_last_kernels: Sequence[str] = ()
+
+    def at_version(self, version: int) -> "Op":
+        """The op without the attributes and inputs that later versions added."""
+        return replace(
+            self,
+            version=min(version, self.version),
+            attributes=[spec for spec in self.attributes if spec.since <= version],
+            inputs=[port for port in self.inputs if port.since <= version],
+        )
 
     def input(self, position: int) -> Port:
         return self.inputs[min(position, len(self.inputs) - 1)]
@@ -143,6 +160,19 @@ class TensorType(NamedTuple):
     shape: tuple[Any, ...]
 
 
+class Layout(NamedTuple):
+    """How a map with the sizes [N, C, spatial...] lies in memory.
+
+    A channels-last feature map may pad each pixel to a multiple of `channel_multiple` channels.
+    """
+
+    channels_last: bool
+    channel_multiple: int = 1
+
+
+ROW_MAJOR, CHANNELS_LAST = Layout(False), Layout(True)
+
+
 def _encode(op: str, name: str, value: Any) -> _Attribute:
     if isinstance(value, str):
         value = value.encode()
@@ -151,6 +181,8 @@ def _encode(op: str, name: str, value: Any) -> _Attribute:
     try:
         if isinstance(value, float):
             return _Attribute(name.encode(), 2, 1, struct.pack("f", value))
+        if isinstance(value, Sequence) and any(isinstance(entry, float) for entry in value):
+            return _Attribute(name.encode(), 4, len(value), struct.pack(f"{len(value)}f", *value))
         if isinstance(value, Sequence):
             return _Attribute(name.encode(), 1, len(value), struct.pack(f"{len(value)}q", *value))
         return _Attribute(name.encode(), 0, 1, struct.pack("q", value))
@@ -176,6 +208,25 @@ class Node:
     def __del__(self) -> None:
         if self.handle:
             self._destroy(self.handle)
+
+    def version(self, input_count: int) -> int:
+        """The lowest version of the op that can run this node with so many inputs."""
+        version = ctypes.c_int32()
+        _check(
+            library().trt_plugins_lowest_version(self.handle, input_count, ctypes.byref(version))
+        )
+        return version.value
+
+    def identity(self, input_count: int) -> dict[str, str]:
+        """The attributes plugin_version and plugin_namespace, as a file should state them."""
+        return NODE_IDENTITY | {"plugin_version": str(self.version(input_count))}
+
+    def workspace_bound(self, inputs: Sequence[TensorType]) -> int:
+        """Bytes enough on any GPU for these row-major inputs and all smaller ones."""
+        bound = ctypes.c_size_t()
+        ask = library().trt_plugins_workspace_size
+        _check(ask(self.handle, self.describe(inputs), len(inputs), ctypes.byref(bound)))
+        return bound.value
 
     def describe(self, tensors: Sequence[TensorType]) -> "ctypes.Array[_Tensor]":
         for _, shape in tensors:
@@ -240,34 +291,61 @@ class Node:
 
 
 class Plan:
-    """A node at fixed shapes on one kind of device, ready to run on any buffers."""
+    """A node at fixed shapes and layouts, with its kernel chosen, ready to run on any buffers.
+
+    Args:
+        node: The op and its attributes.
+        inputs: Types and sizes. A map's are [N, C, spatial...] in either layout.
+        cuda: Whether it runs on the current CUDA device, rather than on the CPU.
+        kernel: A kernel to force. By default it is the fastest that applies.
+        layout: That of every port which `follows_layout`, or one for each input and output. The
+            feature maps must agree.
+    """
 
     def __init__(
-        self, node: Node, inputs: Sequence[TensorType], cuda: bool, kernel: str = ""
+        self,
+        node: Node,
+        inputs: Sequence[TensorType],
+        cuda: bool,
+        kernel: str = "",
+        layout: Layout | Sequence[Layout] = ROW_MAJOR,
     ) -> None:
         self.node, self.cuda = node, cuda
+        self._handle = ctypes.c_void_p()
+        self._destroy = library().trt_plugins_destroy_plan
         self.outputs = node.infer(inputs)
         tensors = node.describe([*inputs, *self.outputs])
+        if isinstance(layout, Layout):
+            op = op_table()[node.op]
+            ports = [*map(op.input, range(len(inputs))), *op.outputs[: len(self.outputs)]]
+            layout = [layout if port.follows_layout else ROW_MAJOR for port in ports]
+        if len(layout) != len(tensors):
+            raise PluginError(f"{node.op}: got {len(layout)} layouts for {len(tensors)} tensors")
         needed = ctypes.c_size_t()
-        if cuda:
-            _check(
-                library().trt_plugins_workspace_size(
-                    node.handle, tensors, len(inputs), ctypes.byref(needed)
-                )
+        _check(
+            library().trt_plugins_create_plan(
+                node.handle,
+                tensors,
+                b"".join(struct.pack("ii", *entry) for entry in layout),
+                len(inputs),
+                len(self.outputs),
+                cuda,
+                kernel.encode(),
+                ctypes.byref(self._handle),
+                ctypes.byref(needed),
             )
-        self.workspace_bytes = needed.value
-        self._kernel = ctypes.create_string_buffer(kernel.encode())
-        self._kernel_address = ctypes.addressof(self._kernel)
-        self._pack_buffers = struct.Struct(f"{len(tensors)}P").pack
-        self._run = functools.partial(
-            library().trt_plugins_run, node.handle, tensors, len(inputs), len(self.outputs)
         )
+        self.workspace_bytes = needed.value
+        self.kernel: str = library().trt_plugins_plan_kernel(self._handle).decode()
+        self._pack_buffers = struct.Struct(f"{len(tensors)}P").pack
+        self._run = functools.partial(library().trt_plugins_run_plan, self._handle)
+
+    def __del__(self) -> None:
+        self._destroy(self._handle)
 
     def run(
         self, buffers: Sequence[int], stream: int = 0, workspace: int = 0, threads: int = 1
     ) -> None:
         """`buffers` holds the addresses of the inputs, then of the outputs."""
-        launch = _LAUNCH.pack(
-            self.cuda, threads, stream, workspace, self.workspace_bytes, self._kernel_address
-        )
+        launch = _LAUNCH.pack(self.cuda, threads, stream, workspace, self.workspace_bytes, 0)
         _check(self._run(self._pack_buffers(*buffers), launch))

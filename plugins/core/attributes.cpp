@@ -9,7 +9,9 @@ namespace trt_plugins {
 namespace {
 
 using Ints = std::vector<int64_t>;
-constexpr const char* kKindNames[] = {"an integer", "a list of integers", "a float", "a string"};
+constexpr size_t kMaxFloats = 64;
+constexpr const char* kKindNames[] = {"an integer", "a list of integers", "a float", "a string",
+                                      "a list of floats"};
 
 template <class Number>
 void check_range(const AttributeSpec& spec, Number number) {
@@ -25,6 +27,14 @@ void check_choice(const AttributeSpec& spec, const std::string& text) {
   fail("attribute ", spec.name, " is '", text.substr(0, 64), "', expected one of ", choices);
 }
 
+template <class Number>
+void check_list(const AttributeSpec& spec, const std::vector<Number>& list, size_t most_entries) {
+  require(spec.fallback || !list.empty(), "attribute ", spec.name, " is empty");
+  require(list.size() <= most_entries, "attribute ", spec.name, " has ", list.size(),
+          " entries, expected at most ", most_entries);
+  for (Number entry : list) check_range(spec, entry);
+}
+
 void check(const AttributeSpec& spec, const AttributeValue& value) {
   const auto kind = static_cast<size_t>(spec.kind);
   require(value.index() == kind, "attribute ", spec.name, " is ", kKindNames[value.index()],
@@ -33,12 +43,9 @@ void check(const AttributeSpec& spec, const AttributeValue& value) {
     case AttributeKind::Int: return check_range(spec, std::get<int64_t>(value));
     case AttributeKind::Float: return check_range(spec, std::get<float>(value));
     case AttributeKind::String: return check_choice(spec, std::get<std::string>(value));
-    case AttributeKind::Ints:
-      const Ints& list = std::get<Ints>(value);
-      require(spec.fallback || !list.empty(), "attribute ", spec.name, " is empty");
-      require(list.size() <= kMaxListLength, "attribute ", spec.name, " has ", list.size(),
-              " entries, expected at most ", kMaxListLength);
-      for (int64_t entry : list) check_range(spec, entry);
+    case AttributeKind::Ints: return check_list(spec, std::get<Ints>(value), kMaxListLength);
+    case AttributeKind::Floats:
+      return check_list(spec, std::get<std::vector<float>>(value), kMaxFloats);
   }
 }
 
@@ -69,6 +76,14 @@ size_t Attributes::position(std::string_view name) const {
   for (size_t at = 0; at < specs_.size(); ++at)
     if (name.starts_with(specs_[at].name[0]) && name == specs_[at].name) return at;
   fail("there is no attribute named '", name.substr(0, 64), "'");
+}
+
+bool Attributes::has(std::string_view name) const {
+  return std::ranges::any_of(specs_, [&](const AttributeSpec& spec) { return name == spec.name; });
+}
+
+bool Attributes::is_default(size_t position) const {
+  return specs_[position].fallback && values_[position] == default_value(specs_[position]);
 }
 
 int Attributes::position_of_choice(std::string_view name) const {

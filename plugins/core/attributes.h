@@ -12,8 +12,9 @@
 namespace trt_plugins {
 
 // In the order of AttributeValue's alternatives.
-enum class AttributeKind { Int, Ints, Float, String };
-using AttributeValue = std::variant<int64_t, std::vector<int64_t>, float, std::string>;
+enum class AttributeKind { Int, Ints, Float, String, Floats };
+using AttributeValue =
+    std::variant<int64_t, std::vector<int64_t>, float, std::string, std::vector<float>>;
 
 // Two entries, begin and end, for each of six spatial axes.
 constexpr size_t kMaxListLength = 12;
@@ -26,7 +27,16 @@ struct AttributeSpec {
   std::optional<double> fallback;
   double least = 0, most = 0;
   std::vector<const char*> choices = {};
+  // The op's first version that has it. Its default must give what earlier versions computed.
+  int since = 1;
+
+  bool is_list() const { return kind == AttributeKind::Ints || kind == AttributeKind::Floats; }
 };
+
+inline AttributeSpec since_version(int version, AttributeSpec spec) {
+  spec.since = version;
+  return spec;
+}
 
 constexpr std::nullopt_t kRequired = std::nullopt;
 
@@ -40,6 +50,9 @@ inline AttributeSpec list_attribute(const char* name, std::optional<double> fall
 }
 inline AttributeSpec float_attribute(const char* name, double fallback, double least, double most) {
   return {name, AttributeKind::Float, fallback, least, most};
+}
+inline AttributeSpec float_list_attribute(const char* name, double least, double most) {
+  return {name, AttributeKind::Floats, kRequired, least, most};
 }
 inline AttributeSpec flag_attribute(const char* name) { return int_attribute(name, 0, 0, 1); }
 inline AttributeSpec choice_attribute(const char* name, std::vector<const char*> choices,
@@ -59,6 +72,9 @@ class Attributes {
 
   int64_t integer(std::string_view name) const { return std::get<int64_t>(value(name)); }
   float real(std::string_view name) const { return std::get<float>(value(name)); }
+  std::span<const float> reals(std::string_view name) const {
+    return std::get<std::vector<float>>(value(name));
+  }
   // A string attribute, as the enumerator at its position among the choices.
   template <class Enum>
   Enum choice(std::string_view name) const {
@@ -68,6 +84,10 @@ class Attributes {
   IntList list(std::string_view name, int length) const;
   // 0 for a list that was left out.
   int length(std::string_view name) const;
+
+  bool has(std::string_view name) const;
+  // Whether the value of the spec at this position is its default.
+  bool is_default(size_t position) const;
 
   // One value per spec, in the specs' order.
   const std::vector<AttributeValue>& values() const { return values_; }

@@ -22,4 +22,14 @@ void require(bool condition, const Parts&... parts) {
   if (!condition) fail(parts...);
 }
 
+// Runs body(), and puts `name` in front of any error from it.
+template <class Body>
+auto naming(const char* name, Body body) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    fail(name, ": ", error.what());
+  }
+}
+
 }  // namespace trt_plugins

@@ -3,32 +3,37 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "core/widen.h"
 
 namespace trt_plugins {
 namespace {
 
-template <class Body>
-auto naming(const Op& op, Body body) {
-  try {
-    return body();
-  } catch (const std::exception& error) {
-    fail(op.name, ": ", error.what());
-  }
+int stated_version(const Op& op, std::span<const NamedAttribute> given) {
+  const int latest = op.latest_version();
+  const auto found = std::ranges::find(given, "plugin_version", &NamedAttribute::name);
+  if (found == given.end()) return latest;
+  const auto* text = std::get_if<std::string>(&found->value);
+  require(text, "attribute plugin_version is not a string");
+  for (int version = 1; version <= latest; ++version)
+    if (*text == std::to_string(version)) return version;
+  fail("the node has plugin_version '", text->substr(0, 64),
+       "', but this library reads versions up to ", latest, ": upgrade trt_plugins");
 }
 
-Attributes parse(const Op& op, std::vector<NamedAttribute> given) {
-  for (const auto& [name, value] : given)
-    if (name == "plugin_version") {
-      const auto* version = std::get_if<std::string>(&value);
-      require(version, "attribute plugin_version is not a string");
-      require(*version == kPluginVersion, "the node has plugin_version '", version->substr(0, 64),
-              "', but this library reads version ", kPluginVersion, ": upgrade trt_plugins");
-    }
+// A library that knows only the node's version would run it without this part, and say nothing.
+void require_version(int version, int needed, const char* kind, const char* name) {
+  require(needed <= version, kind, ' ', name, " needs plugin_version '", needed,
+          "', but the node has '", version, "'");
+}
+
+Attributes parse(const Op& op, int version, std::vector<NamedAttribute> given) {
   std::erase_if(given, [](const NamedAttribute& attribute) {
     return attribute.name == "plugin_version" || attribute.name == "plugin_namespace";
   });
-  return Attributes(op.attributes, given);
+  Attributes attributes(op.attributes, given);
+  for (size_t at = 0; at < op.attributes.size(); ++at)
+    if (!attributes.is_default(at))
+      require_version(version, op.attributes[at].since, "attribute", op.attributes[at].name);
+  return attributes;
 }
 
 void check_limits(const Shape& shape, const char* name) {
@@ -44,96 +49,56 @@ void check_limits(const Shape& shape, const char* name) {
   require(elements <= kMaxElements, name, " has ", elements, " elements, expected at most 2^44");
 }
 
-void check_input_types(const Op& op, std::span<const Type> inputs) {
+// Returns the feature type.
+Type check_input_types(const Op& op, int version, std::span<const Type> inputs) {
   const Presence last = op.inputs.back().presence;
   const size_t least = op.inputs.size() - (last == Presence::Optional);
   const size_t most = last == Presence::Variadic ? kMaxInputs : op.inputs.size();
   require(inputs.size() >= least, "got ", inputs.size(), " inputs, expected at least ", least);
   require(inputs.size() <= most, "got ", inputs.size(), " inputs, expected at most ", most);
-  const Type features = inputs[0];
-  require(is_half(features) || features == Type::Float32 || features == Type::Float64,
-          op.inputs[0].name, " is ", name_of(features), ", expected float32, float16 or bfloat16");
+  const int leading = op.leading_input();
+  const Type features = leading < 0 ? Type::Float32 : inputs[leading];
+  if (!is_half(features) && features != Type::Float32 && features != Type::Float64)
+    fail(op.inputs[leading].name, " is ", name_of(features),
+         ", expected float32, float16 or bfloat16");
   for (size_t position = 0; position < inputs.size(); ++position) {
     const Port& port = op.input(position);
     const Type type = inputs[position], expected = type_of(port.role, features);
+    require_version(version, port.since, "input", port.name);
     require(type == expected, port.name, " is ", name_of(type), ", expected ", name_of(expected));
   }
+  return features;
 }
 
-void check_inputs(const Op& op, std::span<const TensorType> inputs) {
-  std::vector<Type> types(inputs.size());
-  std::ranges::transform(inputs, types.begin(), &TensorType::type);
-  check_input_types(op, types);
-  for (size_t position = 0; position < inputs.size(); ++position) {
-    const Port& port = op.input(position);
-    const Shape& shape = inputs[position].shape;
-    if (port.least_rank == port.most_rank)
-      require(shape.rank == port.least_rank, port.name, " has rank ", shape.rank, ", expected ",
-              port.least_rank);
-    require(shape.rank >= port.least_rank && shape.rank <= port.most_rank, port.name, " has rank ",
-            shape.rank, ", expected ", port.least_rank, " to ", port.most_rank);
-    check_limits(shape, port.name);
-  }
+void check_shape(const Port& port, const Shape& shape) {
+  if (port.least_rank == port.most_rank)
+    require(shape.rank == port.least_rank, port.name, " has rank ", shape.rank, ", expected ",
+            port.least_rank);
+  require(shape.rank >= port.least_rank && shape.rank <= port.most_rank, port.name, " has rank ",
+          shape.rank, ", expected ", port.least_rank, " to ", port.most_rank);
+  check_limits(shape, port.name);
 }
 
-Shape shape_of(const Tensor& tensor) {
-  Shape shape;
-  for (int axis = 0; axis < tensor.rank; ++axis) shape.append(tensor[axis]);
-  return shape;
+// Of a Shape or a Tensor.
+template <class Sized>
+void move_channels_second(Sized& map) {
+  const auto sizes = map.sizes.begin();
+  if (map.rank > 2) std::rotate(sizes + 1, sizes + map.rank - 1, sizes + map.rank);
 }
 
-std::vector<TensorType> types_of(std::span<const Tensor> tensors) {
-  std::vector<TensorType> types;
-  types.reserve(tensors.size());
-  for (const Tensor& tensor : tensors) types.push_back({tensor.type, shape_of(tensor)});
-  return types;
-}
-
-void check_memory(const Tensor& tensor, const char* name) {
-  if (tensor.count() == 0) return;
-  require(tensor.data, name, " is a null pointer");
-  require(tensor.aligned(size_of(tensor.type)), name, " is not aligned to its element size");
-}
-
-bool is_empty(const Tensor& tensor) { return tensor.count() == 0; }
-
-const Kernel& choose(std::span<const Kernel* const> kernels, const Call& call) {
-  const bool tunable = call.type() != Type::Float64 && std::ranges::none_of(call.inputs, is_empty);
-  const std::string_view wanted = call.launch.kernel;
-  for (const Kernel* kernel : kernels)
-    if ((wanted.empty() || wanted == kernel->name) &&
-        (!kernel->applies || (tunable && kernel->applies(call))))
-      return *kernel;
-  fail("no kernel named '", wanted, "' applies to this call");
-}
-
-const char* run_on_cpu(const Op& op, const Call& call) {
-  if (is_half(call.type()))
-    return run_widened(call, [&](const Call& wide) { return run_on_cpu(op, wide); });
-  const Kernel& kernel = choose(op.cpu, call);
-  kernel.run(call);
-  return kernel.name;
-}
-
-const char* run_on_cuda(const Op& op, const Call& call) {
-  require(!op.cuda.empty(), "this library was built without CUDA (TRT_PLUGINS_CUDA=OFF)");
-  require(call.type() != Type::Float64, "float64 runs on the CPU only");
-  const Kernel& kernel = choose(op.cuda, call);
-  if (const size_t needed = kernel.workspace ? kernel.workspace(call) : 0) {
-    const Launch& launch = call.launch;
-    require(launch.workspace && launch.workspace_bytes >= needed, "the workspace has ",
-            launch.workspace ? launch.workspace_bytes : 0, " bytes, expected ", needed);
-    require(reinterpret_cast<uintptr_t>(launch.workspace) % 16 == 0,
-            "the workspace is not aligned to 16 bytes");
-  }
-  kernel.run(call);
-  return kernel.name;
+void move_channels_last(Shape& map) {
+  const auto sizes = map.sizes.begin();
+  if (map.rank > 2) std::rotate(sizes + 1, sizes + 2, sizes + map.rank);
 }
 
 }  // namespace
 
 Node::Node(const Op& op, std::vector<NamedAttribute> given)
-    : op_(&op), attributes_(naming(op, [&] { return parse(op, std::move(given)); })) {}
+    : op_(&op),
+      version_(naming(op.name, [&] { return stated_version(op, given); })),
+      attributes_(naming(op.name, [&] { return parse(op, version_, std::move(given)); })),
+      has_channels_last_shapes_(attributes_.has(kChannelsLast) &&
+                                attributes_.integer(kChannelsLast)) {}
 
 int Node::output_count() const {
   return std::ranges::count_if(op_->outputs, [&](const Port& port) {
@@ -141,75 +106,76 @@ int Node::output_count() const {
   });
 }
 
-void Node::check_types(std::span<const Type> inputs) const {
-  naming(*op_, [&] { check_input_types(*op_, inputs); });
+int Node::lowest_version(size_t input_count) const {
+  int version = input_count ? op_->input(input_count - 1).since : 1;
+  for (size_t at = 0; at < op_->attributes.size(); ++at)
+    if (!attributes_.is_default(at)) version = std::max(version, op_->attributes[at].since);
+  return version;
+}
+
+std::vector<Type> Node::output_types(std::span<const Type> inputs) const {
+  const Type features =
+      naming(op_->name, [&] { return check_input_types(*op_, version_, inputs); });
+  std::vector<Type> types(output_count());
+  for (size_t at = 0; at < types.size(); ++at) types[at] = type_of(op_->outputs[at].role, features);
+  return types;
 }
 
 std::vector<TensorType> Node::infer(std::span<const TensorType> inputs) const {
-  return naming(*op_, [&] {
-    check_inputs(*op_, inputs);
-    std::vector<Shape> shapes;
-    shapes.reserve(inputs.size());
-    for (const TensorType& input : inputs) shapes.push_back(input.shape);
+  std::vector<Type> types(inputs.size());
+  std::ranges::transform(inputs, types.begin(), &TensorType::type);
+  types = output_types(types);
+  return naming(op_->name, [&] {
+    std::vector<Shape> shapes(inputs.size());
+    for (size_t at = 0; at < inputs.size(); ++at) {
+      const Port& port = op_->input(at);
+      check_shape(port, shapes[at] = inputs[at].shape);
+      if (has_channels_last_shapes_ && port.follows_layout) move_channels_second(shapes[at]);
+    }
     shapes = op_->shape_rule(attributes_, shapes);
-    std::vector<TensorType> outputs(output_count());
-    for (size_t position = 0; position < outputs.size(); ++position) {
-      const Port& port = op_->outputs[position];
-      check_limits(shapes[position], port.name);
-      outputs[position] = {type_of(port.role, inputs[0].type), shapes[position]};
+    std::vector<TensorType> outputs(types.size());
+    for (size_t at = 0; at < outputs.size(); ++at) {
+      const Port& port = op_->outputs[at];
+      if (has_channels_last_shapes_ && port.follows_layout) move_channels_last(shapes[at]);
+      check_limits(shapes[at], port.name);
+      outputs[at] = {types[at], shapes[at]};
     }
     return outputs;
   });
 }
 
 std::vector<Tensor> Node::outputs_for(std::span<const Tensor> inputs) const {
+  std::vector<TensorType> types;
+  for (const Tensor& input : inputs) types.push_back({input.type, shape_of(input)});
   std::vector<Tensor> outputs;
-  for (const auto& [type, shape] : infer(types_of(inputs))) {
+  for (const auto& [type, shape] : infer(types)) {
     Tensor& output = outputs.emplace_back(Tensor{type, shape.rank});
     for (int axis = 0; axis < shape.rank; ++axis) output.sizes[axis] = shape[axis].term();
   }
   return outputs;
 }
 
-size_t Node::cuda_workspace(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const {
-  return naming(*op_, [&] {
-    const Launch launch{.device = Device::Cuda};
-    size_t bytes = 0;
-    for (const Kernel* kernel : op_->cuda)
-      if (kernel->workspace)
-        bytes = std::max(bytes, kernel->workspace({attributes_, inputs, outputs, launch}));
-    return bytes;
-  });
+Tensor Node::for_kernels(const Tensor& tensor, const Port& port) const {
+  Tensor map = tensor;
+  if (has_channels_last_shapes_ && port.follows_layout) {
+    move_channels_second(map);
+    map.layout = Layout::ChannelsLast;
+  }
+  return map;
 }
 
-const char* Node::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
-                      const Launch& launch) const {
-  const std::vector<TensorType> expected = infer(types_of(inputs));
-  return naming(*op_, [&] {
-    require(outputs.size() == expected.size(), "got ", outputs.size(), " outputs, expected ",
-            expected.size());
-    for (size_t position = 0; position < outputs.size(); ++position) {
-      const char* name = op_->outputs[position].name;
-      const Tensor& output = outputs[position];
-      require(output.type == expected[position].type, name, " is ", name_of(output.type),
-              ", expected ", name_of(expected[position].type));
-      require_same_shape(shape_of(output), expected[position].shape, name);
-      check_memory(output, name);
-    }
-    for (size_t position = 0; position < inputs.size(); ++position)
-      check_memory(inputs[position], op_->input(position).name);
-    if (std::ranges::all_of(outputs, is_empty)) return "";
-    const Call call{attributes_, inputs, outputs, launch};
-    return launch.device == Device::Cuda ? run_on_cuda(*op_, call) : run_on_cpu(*op_, call);
-  });
-}
-
-Tensor make_tensor(Type type, std::span<const int64_t> sizes, const void* data) {
+Tensor make_tensor(Type type, std::span<const int64_t> sizes) {
   require(sizes.size() <= kMaxRank, "a tensor has rank ", sizes.size(), ", expected at most ",
           kMaxRank);
-  Tensor tensor{type, static_cast<int>(sizes.size()), {}, const_cast<void*>(data)};
+  Tensor tensor{type, static_cast<int>(sizes.size())};
   std::ranges::copy(sizes, tensor.sizes.begin());
   return tensor;
+}
+
+Shape shape_of(const Tensor& tensor) {
+  Shape shape;
+  for (int axis = 0; axis < tensor.rank; ++axis) shape.append(tensor[axis]);
+  return shape;
 }
 
 }  // namespace trt_plugins

@@ -1,35 +1,37 @@
 // What an op is. Every host reads this description, and none of them names an op.
 #pragma once
 
-#include <functional>
 #include <span>
 #include <string_view>
 #include <vector>
 
-#include "core/attributes.h"
-#include "core/tensor.h"
+#include "core/kernel.h"
 
 namespace trt_plugins {
 
-// The ONNX domain, which is also the TensorRT namespace, and the version of every node in it.
+// The ONNX domain, which is also the TensorRT namespace.
 constexpr const char* kDomain = "trt_plugins";
-constexpr const char* kPluginVersion = "1";
+// The plugin_version of a node that does not state one, as in TensorRT's parser.
+constexpr const char* kFirstVersion = "1";
 
-enum class Device : int32_t { Cpu, Cuda };
-
-// What decides a tensor's type. All Features of a node share the type of its first input.
-// Sums are gradients that are added up in place, so they are never in half precision.
-enum class Role { Features, Coordinates, Indices, Sums };
+// What decides a tensor's type. All Features of a node share one type. Sums are gradients that are
+// added up in place, so they are never in half precision.
+enum class Role { Features, Coordinates, Indices, Sums, Integers };
 
 constexpr Type type_of(Role role, Type features) {
-  if (role == Role::Features) return features;
-  if (role == Role::Sums) return is_half(features) ? Type::Float32 : features;
-  return role == Role::Coordinates ? Type::Float32 : Type::Int64;
+  switch (role) {
+    case Role::Features: return features;
+    case Role::Coordinates: return Type::Float32;
+    case Role::Indices: return Type::Int64;
+    case Role::Sums: return is_half(features) ? Type::Float32 : features;
+    case Role::Integers: return Type::Int32;
+  }
+  return Type{};
 }
 
 // Only the last input or output may be Optional, and only the last input Variadic (one or more).
 enum class Presence { Required, Optional, Variadic };
-constexpr int kMaxInputs = 16;
+constexpr int kMaxInputs = 16, kMaxOutputs = 4;
 
 struct Port {
   const char* name;
@@ -39,45 +41,26 @@ struct Port {
   Presence presence = Presence::Required;
   // For an optional output: the flag attribute that asks for it.
   const char* enabled_by = nullptr;
+  // True for a map, [N, C, spatial...], which may be channels-last. Others are always row-major.
+  bool follows_layout = true;
+  // False for an input that only gives its sizes.
+  bool is_read = true;
+  // For an optional input: the op's first version that has it.
+  int since = 1;
+
+  // The feature maps of a call share one layout. Coordinates and indices each have their own.
+  bool is_feature_map() const { return follows_layout && role == Role::Features; }
 };
 
-// Runs task(0) to task(count - 1), in any order and on any threads, and waits for them all.
-// The tasks that it is given do not throw.
-using ParallelFor = std::function<void(int64_t count, const std::function<void(int64_t)>& task)>;
+// A port that is not a map, such as a weight or a list of boxes.
+inline Port always_row_major(Port port) {
+  port.follows_layout = false;
+  return port;
+}
 
-// Where a call runs.
-struct Launch {
-  Device device = Device::Cpu;
-  void* stream = nullptr;
-  // Device memory, 16-byte aligned. CPU kernels keep their scratch on the heap.
-  void* workspace = nullptr;
-  size_t workspace_bytes = 0;
-  // Empty to run on the calling thread.
-  ParallelFor parallel_for = {};
-  // Empty for the first kernel that applies.
-  std::string_view kernel = {};
-};
-
-struct Call {
-  const Attributes& attributes;
-  std::span<const Tensor> inputs, outputs;
-  const Launch& launch;
-
-  Type type() const { return inputs[0].type; }
-  // No kernel may ask for more bytes than this: 1.5 times the inputs and outputs.
-  double workspace_limit() const;
-  void parallel_for(int64_t count, const std::function<void(int64_t)>& task) const;
-};
-
-struct Kernel {
-  const char* name;
-  void (*run)(const Call&);
-  // Null for the plain kernel, which takes every legal call. A tuned kernel is not asked about
-  // empty inputs or float64.
-  bool (*applies)(const Call&) = nullptr;
-  // Reads no pointer, and never shrinks as a size grows: TensorRT asks once, at the largest shape.
-  size_t (*workspace)(const Call&) = nullptr;
-};
+// Every deployed op has this flag. It makes the node's maps [N, spatial..., C] for the host. Node
+// turns them into channels-last [N, C, spatial...], so ops never see it.
+constexpr const char* kChannelsLast = "channels_last";
 
 struct Op {
   const char* name;
@@ -86,13 +69,18 @@ struct Op {
   // Checks the inputs, whose count, types and ranks are already known to be right, and gives the
   // shape of every output, optional ones too.
   std::vector<Shape> (*shape_rule)(const Attributes&, std::span<const Shape> inputs);
-  // In order of preference, the plain kernel last. CPU kernels never see half precision.
+  // Optional. Works out once per plan what Call::geometry() then gives. It may depend on attributes
+  // and sizes only.
+  std::any (*geometry)(const Call&) = nullptr;
+  // In order of preference, the plain kernel last. CPU kernels never run on half precision.
   std::vector<const Kernel*> cpu, cuda;
-  std::vector<Layout> layouts = {Layout::RowMajor};
-  // False for gradients, which only the C API offers.
+  // False for gradients, which only the C API offers, and only row-major.
   bool deployed = true;
 
   const Port& input(size_t position) const { return inputs[std::min(position, inputs.size() - 1)]; }
+  // The input that sets a call's feature type and layout, or -1 if no input holds features.
+  int leading_input() const;
+  int latest_version() const;
 };
 
 std::span<const Op> op_table();

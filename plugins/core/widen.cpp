@@ -45,14 +45,14 @@ void convert(const Call& call, const From* from, To* to, int64_t count) {
 
 }  // namespace
 
-const char* run_widened(const Call& call, const std::function<const char*(const Call&)>& run) {
+void run_widened(const Call& call, const Kernel& kernel) {
   std::vector<std::unique_ptr<float[]>> storage;
   const auto widened = [&](std::span<const Tensor> tensors) {
     std::vector<Tensor> wide(tensors.begin(), tensors.end());
     for (Tensor& tensor : wide)
       if (is_half(tensor.type)) {
         tensor.type = Type::Float32;
-        tensor.data = storage.emplace_back(new float[tensor.count()]).get();
+        tensor.data = storage.emplace_back(new float[tensor.stored_count()]).get();
       }
     return wide;
   };
@@ -62,17 +62,18 @@ const char* run_widened(const Call& call, const std::function<const char*(const 
   const auto widen =
       float16 ? convert<from_float16, uint16_t, float> : convert<from_bfloat16, uint16_t, float>;
   for (size_t at = 0; at < inputs.size(); ++at)
-    if (is_half(call.inputs[at].type))
-      widen(call, call.inputs[at].as<uint16_t>(), inputs[at].as<float>(), inputs[at].count());
+    if (is_half(call.inputs[at].type) && call.op.input(at).is_read)
+      widen(call, call.inputs[at].as<uint16_t>(), inputs[at].as<float>(),
+            inputs[at].stored_count());
 
-  const char* kernel = run({call.attributes, inputs, outputs, call.launch});
+  kernel.run({call.op, call.attributes, inputs, outputs, call.launch, call.planned_geometry});
 
   const auto narrow =
       float16 ? convert<to_float16, float, uint16_t> : convert<to_bfloat16, float, uint16_t>;
   for (size_t at = 0; at < outputs.size(); ++at)
     if (is_half(call.outputs[at].type))
-      narrow(call, outputs[at].as<float>(), call.outputs[at].as<uint16_t>(), outputs[at].count());
-  return kernel;
+      narrow(call, outputs[at].as<float>(), call.outputs[at].as<uint16_t>(),
+             outputs[at].stored_count());
 }
 
 }  // namespace trt_plugins

@@ -5,6 +5,6 @@
 namespace trt_plugins {
 
 // Runs a half-precision CPU call on float32 copies of its tensors, and rounds the results once.
-const char* run_widened(const Call& call, const std::function<const char*(const Call&)>& run);
+void run_widened(const Call& call, const Kernel& kernel);
 
 }  // namespace trt_plugins

@@ -29,6 +29,8 @@ std::span<const Op> op_table() {
     auto* ops = new std::vector<Op>;
     for (const auto& folder : {OPS(DESCRIBE)})
       ops->insert(ops->end(), folder.begin(), folder.end());
+    for (Op& op : *ops)
+      if (op.deployed) op.attributes.push_back(since_version(2, flag_attribute(kChannelsLast)));
     return ops;
   }();
   return *table;

@@ -66,7 +66,7 @@ def plugin_nodes(model):
     return [node.op_type for node in model.graph.node if node.domain == native.DOMAIN]
 
 
-def node_model(call):
+def node_model(call, identity=None):
     """A model of one node with free shapes, made without any of the product's checks."""
     helper, op = onnx.helper, native.op_table()[call.op]
     inputs = [
@@ -77,7 +77,7 @@ def node_model(call):
         : 1 + (call.attributes.get("with_indices") == 1)
     ]
     outputs = [helper.make_tensor_value_info(f"y{at}", code, None) for at, code in enumerate(codes)]
-    attributes = native.NODE_IDENTITY | {
+    attributes = (identity or native.NODE_IDENTITY) | {
         name: value for name, value in call.attributes.items() if value != ()
     }
     node = helper.make_node(
@@ -93,28 +93,30 @@ def node_model(call):
     )
 
 
-def build_layer(call, least=None):
+def build_layer(call, least=None, layout=native.ROW_MAJOR, version=1):
     """By default every size but the second is symbolic, over a range that ends at the call's."""
-    creator = tensorrt_host.creators(call.inputs[0].device.type)[call.op]
+    creator = tensorrt_host.creators(call.inputs[0].device.type)[call.op, version]
+    channel_axis = -1 if call.attributes.get("channels_last") == 1 else 1
     least = least or [
         native.TensorType(
-            dtype, tuple(size if axis == 1 else size - 1 for axis, size in enumerate(shape))
+            dtype,
+            tuple(
+                size - (axis not in (1, channel_axis % len(shape)))
+                for axis, size in enumerate(shape)
+            ),
         )
         for dtype, shape in call.types()
     ]
-    return tensorrt_host.Layer(creator, call.attributes, least, call.types())
+    return tensorrt_host.Layer(creator, call.attributes, least, call.types(), call.layouts(layout))
 
 
 def enqueue(layer, context, call, announce=True):
-    device = call.inputs[0].device
     types = layer.outputs(call.types())
-    outputs = [nodes.Guarded(shape, getattr(torch, dtype), device) for dtype, shape in types]
-    workspace = nodes.Guarded((layer.report.workspace,), torch.uint8, device)
-    addresses = [x.data_ptr() for x in call.inputs] + [y.tensor.data_ptr() for y in outputs]
-    stream = torch.cuda.current_stream().cuda_stream if device.type == "cuda" else 0
-    context.enqueue(call.types(), types, addresses, workspace.tensor.data_ptr(), stream, announce)
-    assert all(buffer.intact() for buffer in [*outputs, workspace]), f"stray write: {call}"
-    return [y.tensor for y in outputs]
+
+    def run(addresses, stream, workspace):
+        context.enqueue(call.types(), types, addresses, workspace, stream, announce, layer.layouts)
+
+    return nodes.run_between_guards(call, types, layer.layouts, layer.report.workspace, run)
 
 
 def through_tensorrt_adapter(call):
@@ -143,13 +145,14 @@ def in_tensorrt_host(function, inputs):
 HOSTS = {"pytorch": in_pytorch, "onnxruntime": in_onnxruntime, "tensorrt_host": in_tensorrt_host}
 
 
-def opened(host, call):
+def opened(host, call, version=1):
     """A function that runs calls with this one's attributes and types, on one session or context."""
     if host == "pytorch":
         return lambda other: _eager.run(other.op, tuple(other.attributes.items()), other.inputs)
     if host == "onnxruntime":
-        kept = session(node_model(call), call.inputs[0].device.type)
+        identity = native.NODE_IDENTITY | {"plugin_version": str(version)}
+        kept = session(node_model(call, identity), call.inputs[0].device.type)
         return lambda other: run_session(kept, other.inputs)
-    layer = build_layer(call)
+    layer = build_layer(call, version=version)
     context = tensorrt_host.Context(layer.creator, layer.state)
     return lambda other: enqueue(layer, context, other)

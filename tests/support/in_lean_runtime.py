@@ -35,7 +35,12 @@ KEPT = []
 
 def drive_every_plugin():
     """As far as the bindings reach into a C++ plugin."""
-    deployed = [op for op in native.op_table().values() if op.deployed]
+    deployed = [
+        op.at_version(version)
+        for op in native.op_table().values()
+        for version in range(1, op.version + 1)
+        if op.deployed
+    ]
     registry = trt.get_plugin_registry()
     assert sorted(
         creator.name
@@ -44,7 +49,7 @@ def drive_every_plugin():
     ) == sorted(op.name for op in deployed)
     for op in deployed:
         creator, (node, _) = (
-            registry.get_creator(op.name, "1", native.DOMAIN),
+            registry.get_creator(op.name, str(op.version), native.DOMAIN),
             samples.sample(op.name),
         )
         assert [entry.name for entry in creator.field_names] == [
@@ -64,10 +69,10 @@ def drive_every_plugin():
         )
         assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == (
             op.name,
-            "1",
+            str(op.version),
             native.DOMAIN,
         )
-        assert (build.num_outputs, build.format_combination_limit) == (len(node.output), 100)
+        assert (build.num_outputs, build.format_combination_limit) == (len(node.outputs), 100)
         assert build.timing_cache_id.startswith(op.name) and build.metadata_string.startswith(
             op.name
         )

@@ -10,6 +10,10 @@ from trt_plugins import native
 
 DATA_TYPES = {"float32": 0, "float16": 1, "int32": 3, "bfloat16": 7, "int64": 8}
 FLOAT32, INT32, CHAR, INT64 = 1, 5, 6, 10
+LINEAR = 0
+# By rank, and by the multiple of channels: kHWC, kHWC8, kDHWC and kDHWC8.
+CHANNELS_LAST_FORMATS = {(4, 1): 8, (4, 8): 2, (5, 1): 12, (5, 8): 6}
+ALL_LINEAR = [native.ROW_MAJOR] * 20
 FIELD_SIZES = {FLOAT32: 4, INT32: 4, CHAR: 1, INT64: 8}
 
 
@@ -60,6 +64,7 @@ class Report(ctypes.Structure):
             (name, ctypes.c_int32)
             for name in ("outputs", "combinations", "tactics", "first_tactic", "combination_limit")
         ),
+        ("output_formats", ctypes.c_int32 * 4),
         ("identity", ctypes.c_char * 256),
         ("cache_id", ctypes.c_char * 1024),
         ("metadata", ctypes.c_char * 1024),
@@ -69,7 +74,14 @@ class Report(ctypes.Structure):
 @functools.cache
 def host():
     library = ctypes.CDLL(str(Path(native.library_path()).with_name("libtensorrt_test_host.so")))
-    for name in ("creator_name", "build", "describe_outputs", "attach", "enqueue"):
+    for name in (
+        "creator_name",
+        "creator_version",
+        "build",
+        "describe_outputs",
+        "attach",
+        "enqueue",
+    ):
         getattr(library, f"host_{name}").restype = ctypes.c_char_p
     library.host_field_names.restype = ctypes.POINTER(Fields)
     return library
@@ -77,15 +89,20 @@ def host():
 
 @functools.cache
 def creators(device):
-    """The library's own for CUDA, and the same adapter on the CPU kernels otherwise."""
-    get, count = (
-        native.library().getCreators if device == "cuda" else host().host_cpu_creators,
-        ctypes.c_int32(),
-    )
+    """By name and version: the library's own for CUDA, else the same adapter on the CPU kernels."""
+    get = native.library().getCreators if device == "cuda" else host().host_cpu_creators
+    return list_creators(get)
+
+
+def list_creators(get):
+    count = ctypes.c_int32()
     get.restype = ctypes.POINTER(ctypes.c_void_p)
     first = get(ctypes.byref(count))
     return {
-        host().host_creator_name(creator).decode(): creator
+        (
+            host().host_creator_name(creator).decode(),
+            int(host().host_creator_version(creator)),
+        ): creator
         for creator in map(ctypes.c_void_p, first[: count.value])
     }
 
@@ -102,7 +119,7 @@ def parser_fields(creator, attributes):
         value = attributes.get(name, ())
         if isinstance(value, str):
             fields.append((name, CHAR, value.encode() + b"\0"))
-        elif isinstance(value, float):
+        elif np.size(value) and np.array(value).dtype.kind == "f":
             fields.append((name, FLOAT32, np.float32(value).tobytes()))
         elif np.size(value):
             fields.append((name, INT32, np.array(value, np.int32).tobytes()))
@@ -124,21 +141,38 @@ def with_fields(fields, call):
     check(failure)
 
 
-def descs(types):
+def format_of(layout, rank):
+    return CHANNELS_LAST_FORMATS[rank, layout.channel_multiple] if layout.channels_last else LINEAR
+
+
+def descs(types, layouts=None):
     return (Desc * len(types))(
-        *((len(shape), tuple(shape), DATA_TYPES[dtype], 0, 1.0) for dtype, shape in types)
+        *(
+            (len(shape), tuple(shape), DATA_TYPES[dtype], format_of(layout, len(shape)), 1.0)
+            for (dtype, shape), layout in zip(types, layouts or ALL_LINEAR, strict=False)
+        )
     )
 
 
 class Layer:
-    """A plugin after its build phase, from attributes or fields, for a range of inputs."""
+    """A plugin after its build phase, from attributes or fields, for a range of inputs.
 
-    def __init__(self, creator, attributes, least, most):
+    `layouts` are those of the inputs. The host finds the formats that the outputs must then have.
+    """
+
+    def __init__(self, creator, attributes, least, most, layouts=ALL_LINEAR):
+        self.layouts = layouts
         self.creator, self.report, self.state = creator, Report(), []
         store = ctypes.CFUNCTYPE(None, ctypes.POINTER(Fields))(
             lambda fields: self.state.extend(fields.contents.read())
         )
-        arguments = descs(least), descs(most), len(least), store, ctypes.byref(self.report)
+        arguments = (
+            descs(least, layouts),
+            descs(most, layouts),
+            len(least),
+            store,
+            ctypes.byref(self.report),
+        )
         fields = parser_fields(creator, attributes) if isinstance(attributes, dict) else attributes
         with_fields(
             fields,
@@ -175,13 +209,15 @@ class Context:
     def __del__(self):
         host().host_destroy_context(self.handle)
 
-    def enqueue(self, inputs, outputs, addresses, workspace=0, stream=0, announce=True):
+    def enqueue(
+        self, inputs, outputs, addresses, workspace=0, stream=0, announce=True, layouts=None
+    ):
         buffers = (ctypes.c_void_p * len(addresses))(*addresses)
         pointers = ctypes.c_void_p(workspace), ctypes.c_void_p(stream)
         check(
             host().host_enqueue(
                 self.handle,
-                descs([*inputs, *outputs]),
+                descs([*inputs, *outputs], layouts),
                 len(inputs),
                 len(outputs),
                 buffers,

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "hosts/tensorrt/plugin.h"
 #include "mocks.h"
+#include "probe_op.h"
 
 namespace test_host {
 namespace {
@@ -43,6 +44,9 @@ Owned own(IPluginV3* plugin, const char* step) {
   return Owned(plugin);
 }
 
+// Every format that TensorRT has.
+constexpr int kFormats = 13;
+
 // Counts the combinations that the plugin accepts from `position` on, as the builder searches them.
 // Entries past the one asked about hold nonsense, since a plugin may not read them.
 int count_combinations(IPluginV3OneBuild& build, std::vector<DynamicPluginTensorDesc> tensors,
@@ -50,16 +54,30 @@ int count_combinations(IPluginV3OneBuild& build, std::vector<DynamicPluginTensor
   const int count = tensors.size();
   if (position == count) return 1;
   int accepted = 0;
-  for (int later = position + 1; later < count; ++later) tensors[later].desc.type = DataType(-1);
+  for (int later = position + 1; later < count; ++later) {
+    tensors[later].desc.type = DataType(-1);
+    tensors[later].desc.format = TensorFormat(-1);
+  }
   for (DataType type :
        {DataType::kFLOAT, DataType::kHALF, DataType::kBF16, DataType::kINT32, DataType::kINT64})
-    for (TensorFormat format : {TensorFormat::kLINEAR, TensorFormat::kCHW2}) {
+    for (int format = 0; format < kFormats; ++format) {
       tensors[position].desc.type = type;
-      tensors[position].desc.format = format;
+      tensors[position].desc.format = TensorFormat(format);
       if (build.supportsFormatCombination(position, tensors.data(), inputs, count - inputs))
         accepted += count_combinations(build, tensors, inputs, position + 1);
     }
   return accepted;
+}
+
+// The first that the plugin accepts for an output.
+TensorFormat find_format(IPluginV3OneBuild& build, std::vector<DynamicPluginTensorDesc> tensors,
+                         int inputs, int position) {
+  for (int format = 0; format < kFormats; ++format) {
+    tensors[position].desc.format = TensorFormat(format);
+    if (build.supportsFormatCombination(position, tensors.data(), inputs, tensors.size() - inputs))
+      return TensorFormat(format);
+  }
+  trt_plugins::fail("supportsFormatCombination refused tensor ", position);
 }
 
 }  // namespace
@@ -103,6 +121,7 @@ struct Report {
   Layer* layer;
   size_t workspace;
   int32_t outputs, combinations, tactics, first_tactic, combination_limit;
+  TensorFormat output_formats[trt_plugins::kMaxOutputs];
   char identity[256], cache_id[1024], metadata[1024];
 };
 
@@ -115,13 +134,24 @@ struct Context {
 extern "C" {
 
 IPluginCreatorInterface* const* host_cpu_creators(int32_t& count) {
+  static const auto* creators = new std::vector(
+      trt_plugins::tensorrt::make_creators(trt_plugins::op_table(), trt_plugins::Device::Cpu));
+  count = creators->size();
+  return creators->data();
+}
+
+IPluginCreatorInterface* const* host_probe_creators(int32_t& count) {
+  static const auto* op = new trt_plugins::Op(probe_op());
   static const auto* creators =
-      new std::vector(trt_plugins::tensorrt::make_creators(trt_plugins::Device::Cpu));
+      new std::vector(trt_plugins::tensorrt::make_creators({op, 1}, trt_plugins::Device::Cpu));
   count = creators->size();
   return creators->data();
 }
 
 const char* host_creator_name(IPluginCreatorV3One* creator) { return creator->getPluginName(); }
+const char* host_creator_version(IPluginCreatorV3One* creator) {
+  return creator->getPluginVersion();
+}
 const PluginFieldCollection* host_field_names(IPluginCreatorV3One* creator) {
   return creator->getFieldNames();
 }
@@ -162,10 +192,13 @@ const char* host_build(IPluginCreatorV3One* creator, const PluginFieldCollection
                                    layer->builder),
             "getOutputShapes failed");
 
-    const auto ranges = layer->ranges(least, most, inputs);
-    for (int at = 0; at < inputs + outputs; ++at)
+    auto ranges = layer->ranges(least, most, inputs);
+    for (int at = 0; at < inputs; ++at)
       require(build.supportsFormatCombination(at, ranges.data(), inputs, outputs),
               "supportsFormatCombination refused tensor ", at);
+    for (int at = 0; at < outputs; ++at)
+      report->output_formats[at] = ranges[inputs + at].desc.format =
+          find_format(build, ranges, inputs, inputs + at);
     report->combinations = count_combinations(build, ranges, inputs, 0);
     report->combination_limit = build.getFormatCombinationLimit();
     require(!build.configurePlugin(ranges.data(), inputs, &ranges[inputs], outputs),

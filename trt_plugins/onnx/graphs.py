@@ -94,12 +94,16 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
 
 
 def plugin_attributes(node: ir.Node) -> dict[str, Any]:
-    """The attributes of one of our nodes, checked by the library, with defaults filled in."""
+    """The attributes of one of our nodes, checked by the library, with defaults filled in.
+
+    Those that later versions added are left out while they hold their defaults.
+    """
     given = attributes_of(node)
     native.Node(node.op_type, given)
     return {
         spec.name: given.get(spec.name, spec.default)
         for spec in native.op_table()[node.op_type].attributes
+        if spec.since == 1 or given.get(spec.name, spec.default) != spec.default
     }
 
 
@@ -108,11 +112,11 @@ def plugin_node(
 ) -> ir.Node:
     """One of our nodes, in no graph yet. Raises a PluginError for attributes that `op` refuses."""
     written = {key: value for key, value in attributes.items() if value not in ((), [])}
-    native.Node(op, written)
+    identity = native.Node(op, written).identity(len(inputs))
     return ir.node(
         op,
         inputs,
-        written | native.NODE_IDENTITY,
+        written | identity,
         domain=native.DOMAIN,
         num_outputs=outputs,
         name=name,

@@ -1,5 +1,6 @@
 """Runs a native op on PyTorch tensors."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +38,8 @@ def _plan(
     if device.type not in ("cpu", "cuda"):
         raise PluginError(f"{op}: the inputs are on {device}, expected the CPU or a CUDA device")
     types = [tensor_type(dtype, shape) for dtype, shape, _ in inputs]
-    plan = native.Plan(native.Node(op, dict(attributes)), types, device.type == "cuda")
+    with torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext():
+        plan = native.Plan(native.Node(op, dict(attributes)), types, device.type == "cuda")
     return plan, [
         (shape, make_contiguous_strides_for(shape), getattr(torch, dtype))
         for dtype, shape in plan.outputs

@@ -61,7 +61,7 @@ class Operator:
         keep_output: KeptOutput = lambda attributes: None,
         standard_node: _symbolic.StandardNode | None = None,
     ) -> None:
-        self.op = native.op_table()[op]
+        self.op = native.op_table()[op].at_version(1)
         self.name = (
             name or re.sub("(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", op).lower()
         )

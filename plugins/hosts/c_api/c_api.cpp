@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "core/error.h"
-#include "core/node.h"
+#include "core/plan.h"
 
 using namespace trt_plugins;
 
@@ -12,9 +12,15 @@ struct TrtPluginsNode : Node {
   using Node::Node;
 };
 
+struct TrtPluginsPlan : Plan {
+  using Plan::Plan;
+};
+
 namespace {
 
 static_assert(TRT_PLUGINS_MAX_RANK == kMaxRank);
+static_assert(TRT_PLUGINS_MAX_OUTPUTS == kMaxOutputs);
+static_assert(TRT_PLUGINS_CHANNELS_LAST == static_cast<int>(Layout::ChannelsLast));
 static_assert(TRT_PLUGINS_MAX == static_cast<int>(Operation::Max));
 
 thread_local std::string last_error;
@@ -49,6 +55,10 @@ AttributeValue value_of(const TrtPluginsAttribute& attribute) {
       const auto list = entries(int64_t{}, attribute.length);
       return std::vector(list.begin(), list.end());
     }
+    case TRT_PLUGINS_FLOATS: {
+      const auto list = entries(float{}, attribute.length);
+      return std::vector(list.begin(), list.end());
+    }
     case TRT_PLUGINS_STRING: {
       const auto text = entries(char{}, attribute.length);
       return std::string(text.begin(), text.end());
@@ -57,14 +67,28 @@ AttributeValue value_of(const TrtPluginsAttribute& attribute) {
   fail("attribute ", attribute.name, " has the unknown kind ", attribute.kind);
 }
 
-std::vector<Tensor> views_of(const TrtPluginsTensor* tensors, int64_t count, void* const* buffers) {
+std::vector<Tensor> views_of(const TrtPluginsTensor* tensors, int64_t count,
+                             const TrtPluginsLayout* layouts = nullptr) {
   std::vector<Tensor> views;
-  views.reserve(checked_span(tensors, count, "the tensor list").size());
-  for (int64_t at = 0; at < count; ++at)
-    views.push_back(make_tensor(static_cast<Type>(tensors[at].type),
-                                checked_span(tensors[at].sizes, tensors[at].rank, "a shape"),
-                                buffers ? buffers[at] : nullptr));
+  for (const TrtPluginsTensor& tensor : checked_span(tensors, count, "the tensor list")) {
+    Tensor& view = views.emplace_back(make_tensor(
+        static_cast<Type>(tensor.type), checked_span(tensor.sizes, tensor.rank, "a shape")));
+    if (!layouts) continue;
+    view.layout = static_cast<Layout>(layouts->order);
+    view.channel_multiple = layouts++->channel_multiple;
+  }
   return views;
+}
+
+TrtPluginsPlan make_plan(const Node& node, const TrtPluginsTensor* tensors,
+                         const TrtPluginsLayout* layouts, int input_count, int output_count,
+                         int device, const char* kernel) {
+  require(device == TRT_PLUGINS_DEVICE_CPU || device == TRT_PLUGINS_DEVICE_CUDA, "the device is ",
+          device, ", expected 0 (CPU) or 1 (CUDA)");
+  std::vector<Tensor> inputs = views_of(tensors, input_count, layouts);
+  return {node, std::move(inputs),
+          views_of(tensors + input_count, output_count, layouts ? layouts + input_count : nullptr),
+          static_cast<Device>(device), kernel ? kernel : ""};
 }
 
 ParallelFor on_threads(int threads) {
@@ -77,6 +101,15 @@ ParallelFor on_threads(int threads) {
     while (std::ssize(helpers) + 1 < std::min<int64_t>(threads, count)) helpers.emplace_back(work);
     work();
   };
+}
+
+void run(const Plan& plan, void* const* buffers, const TrtPluginsLaunch& launch) {
+  last_kernel =
+      plan.run(buffers, buffers + plan.inputs().size(),
+               {.stream = launch.stream,
+                .workspace = launch.workspace,
+                .workspace_bytes = launch.workspace_bytes,
+                .parallel_for = launch.threads > 1 ? on_threads(launch.threads) : ParallelFor{}});
 }
 
 }  // namespace
@@ -99,6 +132,13 @@ int trt_plugins_create(const char* op, const TrtPluginsAttribute* attributes,
 
 void trt_plugins_destroy(TrtPluginsNode* node) { delete node; }
 
+int trt_plugins_lowest_version(const TrtPluginsNode* node, int32_t input_count, int32_t* version) {
+  return guarded([&] {
+    require(node && version, "trt_plugins_lowest_version got a null pointer");
+    *version = node->lowest_version(std::max(input_count, 0));
+  });
+}
+
 int trt_plugins_infer(const TrtPluginsNode* node, const TrtPluginsTensor* inputs,
                       int32_t input_count, TrtPluginsTensor* outputs, int32_t* output_count,
                       TrtPluginsFormula* formula) {
@@ -106,7 +146,7 @@ int trt_plugins_infer(const TrtPluginsNode* node, const TrtPluginsTensor* inputs
     require(node && outputs && output_count, "trt_plugins_infer got a null pointer");
     Formula recorded{formula ? std::max(formula->unknowns, 0) : 0, {}};
     std::vector<TensorType> types;
-    for (const Tensor& input : views_of(inputs, input_count, nullptr)) {
+    for (const Tensor& input : views_of(inputs, input_count)) {
       Shape shape;
       for (int64_t size : std::span(input.sizes.data(), input.rank)) {
         const bool unknown = size < 0 && size >= -recorded.unknowns;
@@ -135,8 +175,8 @@ int trt_plugins_workspace_size(const TrtPluginsNode* node, const TrtPluginsTenso
                                int32_t input_count, size_t* bytes) {
   return guarded([&] {
     require(node && bytes, "trt_plugins_workspace_size got a null pointer");
-    const std::vector<Tensor> views = views_of(inputs, input_count, nullptr);
-    *bytes = node->cuda_workspace(views, node->outputs_for(views));
+    const std::vector<Tensor> views = views_of(inputs, input_count);
+    *bytes = workspace_bound(*node, views, node->outputs_for(views));
   });
 }
 
@@ -145,18 +185,35 @@ int trt_plugins_run(const TrtPluginsNode* node, const TrtPluginsTensor* tensors,
                     const TrtPluginsLaunch* launch) {
   return guarded([&] {
     require(node && buffers && launch, "trt_plugins_run got a null pointer");
-    require(launch->device == TRT_PLUGINS_DEVICE_CPU || launch->device == TRT_PLUGINS_DEVICE_CUDA,
-            "the device is ", launch->device, ", expected 0 (CPU) or 1 (CUDA)");
-    const std::vector<Tensor> inputs = views_of(tensors, input_count, buffers);
-    const std::vector<Tensor> outputs =
-        views_of(tensors + input_count, output_count, buffers + input_count);
-    last_kernel = node->run(
-        inputs, outputs,
-        {.device = static_cast<Device>(launch->device),
-         .stream = launch->stream,
-         .workspace = launch->workspace,
-         .workspace_bytes = launch->workspace_bytes,
-         .parallel_for = launch->threads > 1 ? on_threads(launch->threads) : ParallelFor{},
-         .kernel = launch->kernel ? launch->kernel : ""});
+    run(make_plan(*node, tensors, nullptr, input_count, output_count, launch->device,
+                  launch->kernel),
+        buffers, *launch);
+  });
+}
+
+int trt_plugins_create_plan(const TrtPluginsNode* node, const TrtPluginsTensor* tensors,
+                            const TrtPluginsLayout* layouts, int32_t input_count,
+                            int32_t output_count, int32_t device, const char* kernel,
+                            TrtPluginsPlan** plan, size_t* workspace_bytes) {
+  return guarded([&] {
+    require(node && plan && workspace_bytes, "trt_plugins_create_plan got a null pointer");
+    TrtPluginsPlan made =
+        make_plan(*node, tensors, layouts, input_count, output_count, device, kernel);
+    *workspace_bytes = made.workspace_bytes_if_unaligned();
+    *plan = new TrtPluginsPlan(std::move(made));
+  });
+}
+
+void trt_plugins_destroy_plan(TrtPluginsPlan* plan) { delete plan; }
+
+const char* trt_plugins_plan_kernel(const TrtPluginsPlan* plan) {
+  return plan ? plan->kernel_name() : "";
+}
+
+int trt_plugins_run_plan(const TrtPluginsPlan* plan, void* const* buffers,
+                         const TrtPluginsLaunch* launch) {
+  return guarded([&] {
+    require(plan && buffers && launch, "trt_plugins_run_plan got a null pointer");
+    run(*plan, buffers, *launch);
   });
 }

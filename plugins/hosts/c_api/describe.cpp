@@ -22,30 +22,37 @@ void write_list(std::ostream& out, const char* key, const Items& items) {
 }
 
 void write(std::ostream& out, const AttributeSpec& spec) {
-  constexpr const char* kKinds[] = {"int", "ints", "float", "string"};
+  constexpr const char* kKinds[] = {"int", "ints", "float", "string", "floats"};
   out << R"({"name":)" << std::quoted(spec.name) << R"(,"kind":)"
       << std::quoted(kKinds[static_cast<int>(spec.kind)]) << R"(,"least":)" << spec.least
-      << R"(,"most":)" << spec.most << R"(,"fallback":)";
+      << R"(,"most":)" << spec.most << R"(,"since":)" << spec.since << R"(,"fallback":)";
   spec.fallback ? out << *spec.fallback : out << "null";
   write_list(out, "choices", spec.choices);
   out << '}';
 }
 
 void write(std::ostream& out, const Port& port) {
-  constexpr const char* kRoles[] = {"features", "coordinates", "indices", "sums"};
+  constexpr const char* kRoles[] = {"features", "coordinates", "indices", "sums", "integers"};
   constexpr const char* kPresences[] = {"required", "optional", "variadic"};
   out << R"({"name":)" << std::quoted(port.name) << R"(,"role":)"
       << std::quoted(kRoles[static_cast<int>(port.role)]) << R"(,"presence":)"
-      << std::quoted(kPresences[static_cast<int>(port.presence)]) << '}';
+      << std::quoted(kPresences[static_cast<int>(port.presence)]) << R"(,"follows_layout":)"
+      << port.follows_layout << R"(,"since":)" << port.since << '}';
 }
 
 void write(std::ostream& out, const Op& op) {
-  out << R"({"name":)" << std::quoted(op.name) << R"(,"deployed":)" << op.deployed;
+  out << R"({"name":)" << std::quoted(op.name) << R"(,"deployed":)" << op.deployed
+      << R"(,"version":)" << op.latest_version();
   write_list(out, "attributes", op.attributes);
   write_list(out, "inputs", op.inputs);
   write_list(out, "outputs", op.outputs);
   write_list(out, "cpu_kernels", op.cpu);
   write_list(out, "cuda_kernels", op.cuda);
+  std::vector<const Kernel*> channels_last;
+  for (const auto& kernels : {op.cpu, op.cuda})
+    for (const Kernel* kernel : kernels)
+      if (kernel->layout == Layout::ChannelsLast) channels_last.push_back(kernel);
+  write_list(out, "channels_last_kernels", channels_last);
   out << '}';
 }
 
@@ -53,7 +60,7 @@ std::string describe() {
   std::ostringstream out;
   out.imbue(std::locale::classic());
   out << std::boolalpha << std::setprecision(15) << R"({"domain":)" << std::quoted(kDomain)
-      << R"(,"plugin_version":)" << std::quoted(kPluginVersion);
+      << R"(,"plugin_version":)" << std::quoted(kFirstVersion);
   write_list(out, "ops", op_table());
   out << '}';
   return out.str();

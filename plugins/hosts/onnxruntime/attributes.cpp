@@ -1,8 +1,8 @@
 #include "hosts/onnxruntime/attributes.h"
 
+#include <algorithm>
 #include <set>
 
-#include "core/error.h"
 #include "hosts/onnxruntime/kernel.h"
 
 namespace trt_plugins::onnxruntime {
@@ -36,7 +36,7 @@ const std::set<std::string>& likely_names() {
 // An absent attribute and one of another type fail alike, so every type is tried. The node then
 // refuses a mistyped value, rather than taking its default.
 std::optional<AttributeValue> read_attribute(const OrtApi& api, const OrtKernelInfo* info,
-                                             const Op& op, const char* name) {
+                                             const char* name) {
   const auto found = [&](OrtStatus* status) {
     if (status) api.ReleaseStatus(status);
     return !status;
@@ -50,8 +50,11 @@ std::optional<AttributeValue> read_attribute(const OrtApi& api, const OrtKernelI
     text.pop_back();
     return text;
   }
-  if (found(api.KernelInfoGetAttributeArray_float(info, name, nullptr, &size)))
-    require(size == 0, op.name, ": attribute ", name, " is a list of floats, which no op takes");
+  if (found(api.KernelInfoGetAttributeArray_float(info, name, nullptr, &size)) && size > 0) {
+    std::vector<float> list(size);
+    check(api, api.KernelInfoGetAttributeArray_float(info, name, list.data(), &size));
+    return list;
+  }
   if (!found(api.KernelInfoGetAttributeArray_int64(info, name, nullptr, &size)))
     return std::nullopt;
   std::vector<int64_t> list(size);
@@ -61,11 +64,12 @@ std::optional<AttributeValue> read_attribute(const OrtApi& api, const OrtKernelI
 
 }  // namespace
 
-std::vector<NamedAttribute> read_attributes(const OrtApi& api, const OrtKernelInfo* info,
-                                            const Op& op) {
+std::vector<NamedAttribute> read_attributes(const OrtApi& api, const OrtKernelInfo* info) {
   std::vector<NamedAttribute> given;
   for (const std::string& name : likely_names())
-    if (auto value = read_attribute(api, info, op, name.c_str())) given.push_back({name, *value});
+    if (auto value = read_attribute(api, info, name.c_str())) given.push_back({name, *value});
+  if (std::ranges::count(given, "plugin_version", &NamedAttribute::name) == 0)
+    given.push_back({"plugin_version", kFirstVersion});
   return given;
 }
 

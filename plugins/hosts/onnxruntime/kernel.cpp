@@ -44,66 +44,78 @@ void check(const OrtApi& api, OrtStatus* status) {
 
 SessionKernel::SessionKernel(const OrtApi& api, const OrtKernelInfo* info, const Op& op,
                              Device device)
-    : api_(api), node_(op, read_attributes(api, info, op)), device_(device) {}
+    : api_(api), node_(op, read_attributes(api, info)), device_(device) {}
 
 OrtStatus* SessionKernel::compute(OrtKernelContext* context) const noexcept {
   return status_of(api_, [&] { run(context); });
 }
 
-Tensor SessionKernel::view(const OrtValue* value) const {
+Tensor SessionKernel::describe(const OrtValue* value) const {
   OrtTensorTypeAndShapeInfo* info = nullptr;
   check(api_, api_.GetTensorTypeAndShape(value, &info));
   const std::unique_ptr<OrtTensorTypeAndShapeInfo, void (*)(OrtTensorTypeAndShapeInfo*)> owner(
       info, api_.ReleaseTensorTypeAndShapeInfo);
   ONNXTensorElementDataType type{};
   size_t rank = 0;
-  void* data = nullptr;
   check(api_, api_.GetTensorElementType(info, &type));
   check(api_, api_.GetDimensionsCount(info, &rank));
   std::vector<int64_t> sizes(rank);
   check(api_, api_.GetDimensions(info, sizes.data(), rank));
-  check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &data));
   require(rank <= kMaxRank, node_.op().name, ": an input has rank ", rank, ", expected at most ",
           kMaxRank);
-  return make_tensor(static_cast<Type>(type), sizes, data);
+  return make_tensor(static_cast<Type>(type), sizes);
+}
+
+std::shared_ptr<const Plan> SessionKernel::plan_for(std::vector<Tensor> inputs) const {
+  const std::lock_guard lock(mutex_);
+  if (!last_plan_ || last_plan_->inputs() != inputs)
+    last_plan_ = std::make_shared<Plan>(node_, inputs, node_.outputs_for(inputs), device_);
+  return last_plan_;
 }
 
 void SessionKernel::run(OrtKernelContext* context) const {
   size_t input_count = 0, output_count = 0;
   check(api_, api_.KernelContext_GetInputCount(context, &input_count));
   check(api_, api_.KernelContext_GetOutputCount(context, &output_count));
+  std::vector<void*> buffers;
+  const auto add_buffer = [&](const OrtValue* value) {
+    check(api_, api_.GetTensorMutableData(const_cast<OrtValue*>(value), &buffers.emplace_back()));
+  };
+
   std::vector<Tensor> inputs;
   for (size_t position = 0; position < input_count; ++position) {
     const OrtValue* value = nullptr;
     check(api_, api_.KernelContext_GetInput(context, position, &value));
-    if (value) inputs.push_back(view(value));
     require(value || position + 1 == input_count, node_.op().name, ": input ", position,
             " is missing");
+    if (!value) break;
+    inputs.push_back(describe(value));
+    add_buffer(value);
   }
 
-  std::vector<Tensor> outputs = node_.outputs_for(inputs);
-  require(output_count == outputs.size(), node_.op().name, ": the node has ", output_count,
-          " outputs, but its attributes ask for ", outputs.size());
+  const std::shared_ptr<const Plan> plan = plan_for(std::move(inputs));
+  require(output_count == plan->outputs().size(), node_.op().name, ": the node has ", output_count,
+          " outputs, but its attributes ask for ", plan->outputs().size());
   OrtValue* output = nullptr;
   for (size_t position = 0; position < output_count; ++position) {
-    Tensor& tensor = outputs[position];
+    const Tensor& tensor = plan->outputs()[position];
     check(api_, api_.KernelContext_GetOutput(context, position, tensor.sizes.data(), tensor.rank,
                                              &output));
     require(output, node_.op().name, ": output ", position, " has no name");
-    check(api_, api_.GetTensorMutableData(output, &tensor.data));
+    add_buffer(output);
   }
 
-  Launch launch{.device = device_};
+  Launch launch;
   std::shared_ptr<void> workspace;
   if (device_ == Device::Cpu) {
     launch.parallel_for = on_session_pool(api_, context);
   } else {
     check(api_, api_.KernelContext_GetGPUComputeStream(context, &launch.stream));
-    launch.workspace_bytes = node_.cuda_workspace(inputs, outputs);
+    launch.workspace_bytes = plan->workspace_bytes();
     if (launch.workspace_bytes) workspace = scratch(api_, context, output, launch.workspace_bytes);
     launch.workspace = workspace.get();
   }
-  node_.run(inputs, outputs, launch);
+  plan->run(buffers.data(), buffers.data() + plan->inputs().size(), launch);
 }
 
 }  // namespace trt_plugins::onnxruntime

@@ -1,6 +1,9 @@
 #pragma once
 
-#include "core/node.h"
+#include <memory>
+#include <mutex>
+
+#include "core/plan.h"
 #include "hosts/onnxruntime/api.h"
 
 namespace trt_plugins::onnxruntime {
@@ -27,11 +30,14 @@ class SessionKernel {
 
  private:
   void run(OrtKernelContext* context) const;
-  Tensor view(const OrtValue* value) const;
+  Tensor describe(const OrtValue* value) const;
+  std::shared_ptr<const Plan> plan_for(std::vector<Tensor> inputs) const;
 
   const OrtApi& api_;
   Node node_;
   Device device_;
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<const Plan> last_plan_;
 };
 
 }  // namespace trt_plugins::onnxruntime

@@ -67,7 +67,8 @@ OrtCustomOpDomain* make_domain(const OrtApi& api) {
   check(api, api.CreateCustomOpDomain(kDomain, &domain));
   for (const Op& op : op_table())
     for (Device device : {Device::Cpu, Device::Cuda})
-      for (Type type : kDeployedTypes)
+      for (Type type :
+           std::span(kDeployedTypes).first(op.leading_input() < 0 ? 1 : std::size(kDeployedTypes)))
         if (op.deployed && (device == Device::Cpu || !op.cuda.empty()))
           check(api, api.CustomOpDomain_Add(domain, &custom_ops->emplace_back(op, type, device)));
   return domain;

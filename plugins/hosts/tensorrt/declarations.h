@@ -16,7 +16,7 @@ enum class DimensionOperation : int32_t { kSUM, kPROD, kMAX, kMIN, kSUB, kFLOOR_
 enum class ErrorCode : int32_t { kINVALID_ARGUMENT = 3 };
 enum class PluginCapabilityType : int32_t { kCORE, kBUILD, kRUNTIME };
 enum class PluginFieldType : int32_t { kFLOAT32 = 1, kINT32 = 5, kCHAR, kINT64 = 10 };
-enum class TensorFormat : int32_t { kLINEAR, kCHW2 };
+enum class TensorFormat : int32_t { kLINEAR, kCHW2, kHWC8, kDHWC8 = 6, kHWC = 8, kDHWC = 12 };
 enum class TensorRTPhase : int32_t { kBUILD, kRUNTIME };
 
 class Dims64 {

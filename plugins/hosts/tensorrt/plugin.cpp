@@ -5,44 +5,22 @@
 #include <cstdio>
 
 #include "core/error.h"
+#include "core/plan.h"
+#include "hosts/tensorrt/formats.h"
 
 namespace trt_plugins::tensorrt {
 namespace {
 
 using namespace nvinfer1;
 
-constexpr std::pair<DataType, Type> kTypes[] = {{DataType::kFLOAT, Type::Float32},
-                                                {DataType::kHALF, Type::Float16},
-                                                {DataType::kBF16, Type::BFloat16},
-                                                {DataType::kINT64, Type::Int64}};
-
 // In the order of Operation.
 constexpr DimensionOperation kOperations[] = {
     DimensionOperation::kSUM,       DimensionOperation::kSUB, DimensionOperation::kPROD,
     DimensionOperation::kFLOOR_DIV, DimensionOperation::kMIN, DimensionOperation::kMAX};
 
-// Any other type becomes one that every op refuses.
-Type our_type(DataType type) {
-  for (const auto& [theirs, ours] : kTypes)
-    if (theirs == type) return ours;
-  return Type{};
-}
-
-DataType their_type(Type type) {
-  for (const auto& [theirs, ours] : kTypes)
-    if (ours == type) return theirs;
-  fail("TensorRT has no ", name_of(type));
-}
-
-Tensor view(DataType type, const Dims& dims, const void* data = nullptr) {
-  return make_tensor(our_type(type), {dims.d, static_cast<size_t>(std::max(dims.nbDims, 0))}, data);
-}
-
-std::vector<Tensor> views(const PluginTensorDesc* descs, int64_t count,
-                          const void* const* data = nullptr) {
+std::vector<Tensor> tensors_of(const PluginTensorDesc* descs, int64_t count) {
   std::vector<Tensor> tensors;
-  for (int at = 0; at < count; ++at)
-    tensors.push_back(view(descs[at].type, descs[at].dims, data ? data[at] : nullptr));
+  for (int at = 0; at < count; ++at) tensors.push_back(tensor_of(descs[at], descs[at].dims));
   return tensors;
 }
 
@@ -71,7 +49,8 @@ class Plugin final : public IPluginV3,
       : state_(std::move(state)),
         device_(device),
         context_(context),
-        summary_(summary(state_.node)) {}
+        summary_(summary(state_.node)),
+        version_(std::to_string(state_.node.version())) {}
 
   IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
     switch (type) {
@@ -92,7 +71,7 @@ class Plugin final : public IPluginV3,
   }
 
   const char* getPluginName() const noexcept override { return op().name; }
-  const char* getPluginVersion() const noexcept override { return kPluginVersion; }
+  const char* getPluginVersion() const noexcept override { return version_.c_str(); }
   const char* getPluginNamespace() const noexcept override { return kDomain; }
   const char* getTimingCacheID() noexcept override { return summary_.c_str(); }
   const char* getMetadataString() noexcept override { return summary_.c_str(); }
@@ -103,10 +82,9 @@ class Plugin final : public IPluginV3,
     return guarded([&] {
       std::vector<Type> types;
       for (int at = 0; at < input_count; ++at) types.push_back(our_type(inputs[at]));
-      state_.node.check_types(types);
+      types = state_.node.output_types(types);
       check_output_count(output_count);
-      for (int at = 0; at < output_count; ++at)
-        outputs[at] = their_type(type_of(op().outputs[at].role, types[0]));
+      std::ranges::transform(types, outputs, their_type);
     });
   }
 
@@ -147,19 +125,15 @@ class Plugin final : public IPluginV3,
 
   bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors,
                                  int32_t input_count, int32_t) noexcept override {
-    const Port& port =
-        position < input_count ? op().input(position) : op().outputs[position - input_count];
-    const Type features = our_type(tensors[0].desc.type);
-    const PluginTensorDesc& desc = tensors[position].desc;
-    return std::ranges::count(kDeployedTypes, features) &&
-           our_type(desc.type) == type_of(port.role, features) &&
-           desc.format == TensorFormat::kLINEAR &&
-           std::ranges::count(op().layouts, Layout::RowMajor);
+    return supports(state_.node, tensors, position, input_count);
   }
 
-  int32_t configurePlugin(const DynamicPluginTensorDesc*, int32_t input_count,
+  int32_t configurePlugin(const DynamicPluginTensorDesc* inputs, int32_t input_count,
                           const DynamicPluginTensorDesc*, int32_t) noexcept override {
     state_.input_count = input_count;
+    state_.is_linear = std::all_of(inputs, inputs + input_count, [](const auto& input) {
+      return input.desc.format == TensorFormat::kLINEAR;
+    });
     return 0;
   }
 
@@ -169,21 +143,21 @@ class Plugin final : public IPluginV3,
     const auto largest = [](const DynamicPluginTensorDesc* ranges, int count) {
       std::vector<Tensor> tensors;
       for (int at = 0; at < count; ++at)
-        tensors.push_back(view(ranges[at].desc.type, ranges[at].max));
+        tensors.push_back(tensor_of(ranges[at].desc, ranges[at].max));
       return tensors;
     };
     size_t bytes = 0;
     guarded([&] {
-      bytes =
-          state_.node.cuda_workspace(largest(inputs, input_count), largest(outputs, output_count));
+      bytes = workspace_bound(state_.node, largest(inputs, input_count),
+                              largest(outputs, output_count));
     });
     return bytes;
   }
 
   int32_t onShapeChange(const PluginTensorDesc* inputs, int32_t input_count,
-                        const PluginTensorDesc*, int32_t) noexcept override {
+                        const PluginTensorDesc* outputs, int32_t) noexcept override {
     state_.input_count = input_count;
-    return guarded([&] { state_.node.outputs_for(views(inputs, input_count)); });
+    return guarded([&] { plan_for(inputs, outputs); });
   }
 
   int32_t enqueue(const PluginTensorDesc* input_descs, const PluginTensorDesc* output_descs,
@@ -191,12 +165,9 @@ class Plugin final : public IPluginV3,
                   CUstream_st* stream) noexcept override {
     return guarded([&] {
       // TensorRT does not repeat the size that it reserved for the largest shape.
-      state_.node.run(views(input_descs, state_.input_count, inputs),
-                      views(output_descs, getNbOutputs(), outputs),
-                      {.device = device_,
-                       .stream = stream,
-                       .workspace = workspace,
-                       .workspace_bytes = SIZE_MAX});
+      plan_for(input_descs, output_descs)
+          .run(inputs, outputs,
+               {.stream = stream, .workspace = workspace, .workspace_bytes = SIZE_MAX});
     });
   }
 
@@ -208,6 +179,15 @@ class Plugin final : public IPluginV3,
 
  private:
   const Op& op() const { return state_.node.op(); }
+
+  // Each execution context has a plugin of its own, so one plan is enough.
+  const Plan& plan_for(const PluginTensorDesc* input_descs, const PluginTensorDesc* output_descs) {
+    std::vector<Tensor> inputs = tensors_of(input_descs, state_.input_count);
+    std::vector<Tensor> outputs = tensors_of(output_descs, getNbOutputs());
+    if (!plan_ || plan_->inputs() != inputs || plan_->outputs() != outputs)
+      plan_.emplace(state_.node, std::move(inputs), std::move(outputs), device_);
+    return *plan_;
+  }
 
   void check_output_count(int count) const {
     require(count == getNbOutputs(), op().name, ": got ", count, " outputs, expected ",
@@ -222,17 +202,19 @@ class Plugin final : public IPluginV3,
   State state_;
   Device device_;
   IPluginResourceContext* context_;
-  std::string summary_;
+  std::string summary_, version_;
   std::optional<SerializedState> serialized_;
+  std::optional<Plan> plan_;
 };
 
 }  // namespace
 
-IPluginV3* create_plugin(const Op& op, const PluginFieldCollection* fields, TensorRTPhase phase,
-                         Device device) noexcept {
+IPluginV3* create_plugin(const Op& op, int version, const PluginFieldCollection* fields,
+                         TensorRTPhase phase, Device device) noexcept {
   IPluginV3* plugin = nullptr;
   status_of(nullptr, [&] {
-    plugin = new Plugin(read_state(op, fields, phase == TensorRTPhase::kRUNTIME), device, nullptr);
+    plugin = new Plugin(read_state(op, version, fields, phase == TensorRTPhase::kRUNTIME), device,
+                        nullptr);
   });
   return plugin;
 }

@@ -34,7 +34,7 @@ bool register_with(const std::string& library, const Major& major, const char* o
   void* registry =
       version && get_registry && version() / 10000 == major.number ? get_registry() : nullptr;
   if (!registry) return false;
-  return call_slot(registry, major.get_creator_slot, op_table()[0].name, kPluginVersion, kDomain) ||
+  return call_slot(registry, major.get_creator_slot, op_table()[0].name, kFirstVersion, kDomain) ||
          call_slot(registry, major.load_library_slot, own_path);
 }
 

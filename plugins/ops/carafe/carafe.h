@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/common/element.h"
+#include "ops/common/map.h"
 
 namespace trt_plugins::carafe {
 
@@ -24,7 +24,7 @@ struct Geometry {
   // Also the distance between two taps of one output pixel, in masks and in logits.
   HOST_DEVICE int64_t output_plane() const { return plane() * scale * scale; }
 
-  // The first tap of an output pixel. `slab` counts the groups of all samples.
+  // The first tap of an output pixel in row-major masks. `slab` counts the groups of all samples.
   HOST_DEVICE int64_t mask_offset(int64_t slab, int y, int x) const {
     const int64_t pixel = from_logits ? (y % scale * scale + x % scale) * plane() +
                                             int64_t{y / scale} * width + x / scale
@@ -41,10 +41,12 @@ struct Weights {
   bool from_logits;
   Sum<T> largest = -INFINITY, total = 0;
 
+  // In row-major masks.
   HOST_DEVICE Weights(const Geometry& shape, const T* masks, int64_t slab, int y, int x)
-      : first(masks + shape.mask_offset(slab, y, x)),
-        step(shape.output_plane()),
-        from_logits(shape.from_logits) {
+      : Weights(shape, masks + shape.mask_offset(slab, y, x), shape.output_plane()) {}
+
+  HOST_DEVICE Weights(const Geometry& shape, const T* first_tap, int64_t tap_step)
+      : first(first_tap), step(tap_step), from_logits(shape.from_logits) {
     if (!from_logits) return;
     const int taps = shape.kernel * shape.kernel;
     for (int tap = 0; tap < taps; ++tap) largest = std::fmax(largest, widen(first[tap * step]));
@@ -61,27 +63,45 @@ struct Weights {
 template <class T>
 struct Plain : Geometry {
   static constexpr int kChannels = 8;
-  const T *features, *masks;
-  T* output;
+  Map<const T> features, masks;
+  Map<T> output;
+  // Null, or indexed as the output is.
+  const T* residual;
+  // A residual may crop the output.
+  int output_height, output_width;
   int64_t count;
 
   explicit Plain(const Call& call)
       : Geometry(call),
-        features(call.inputs[0].as<T>()),
-        masks(call.inputs[1].as<T>()),
-        output(call.outputs[0].as<T>()),
-        count(output_plane() * batch * groups * ceil_div(int64_t{channels}, kChannels)) {}
+        features(call.inputs[0]),
+        masks(call.inputs[1]),
+        output(call.outputs[0]),
+        residual(call.inputs.size() > 2 ? call.inputs[2].as<T>() : nullptr),
+        output_height(call.outputs[0][2]),
+        output_width(call.outputs[0][3]),
+        count(output.pixels * batch * groups * ceil_div(int64_t{channels}, kChannels)) {}
 
   HOST_DEVICE void operator()(int64_t index) const {
-    const int x = take(index, width * scale), y = take(index, height * scale);
+    const int x = take(index, output_width), y = take(index, output_height);
     const int first = take(index, ceil_div(int64_t{channels}, kChannels)) * kChannels;
     compute<kChannels>(index, first, y, x);
   }
 
+  HOST_DEVICE Weights<T> weights_of(int64_t sample, int64_t group, int y, int x) const {
+    const int64_t first_tap = group * kernel * kernel, phases = scale * scale;
+    if (!from_logits)
+      return {*this, &masks(sample, first_tap, int64_t{y} * width * scale + x), masks.channel_step};
+    const int64_t channel = first_tap * phases + y % scale * scale + x % scale;
+    return {*this, &masks(sample, channel, int64_t{y / scale} * width + x / scale),
+            phases * masks.channel_step};
+  }
+
+  // Up to kCount channels of a group, from its `first`. `slab` counts the groups of all samples.
   template <int kCount>
   HOST_DEVICE void compute(int64_t slab, int first, int y, int x) const {
-    const int64_t first_plane = slab * channels + first;
-    const Weights<T> weights(*this, masks, slab, y, x);
+    int64_t sample = slab;
+    const int group = take(sample, groups), first_channel = group * channels + first;
+    const Weights<T> weights = weights_of(sample, group, y, x);
     Sum<T> sums[kCount] = {};
     for (int tap = 0; tap < kernel * kernel; ++tap) {
       const int64_t row = int64_t{y / scale} + tap / kernel - kernel / 2;
@@ -92,11 +112,13 @@ struct Plain : Geometry {
         if (c < channels - first)
           sums[c] +=
               weight *
-              (inside ? widen(features[(first_plane + c) * plane() + row * width + column]) : 0);
+              (inside ? widen(features(sample, first_channel + c, row * width + column)) : 0);
     }
     for (int c = 0; c < kCount; ++c)
-      if (c < channels - first)
-        output[(first_plane + c) * output_plane() + int64_t{y} * width * scale + x] = T(sums[c]);
+      if (c < channels - first) {
+        const int64_t at = output.offset(sample, first_channel + c, int64_t{y} * output_width + x);
+        output.data[at] = T(residual ? sums[c] + widen(residual[at]) : sums[c]);
+      }
   }
 };
 

@@ -40,28 +40,25 @@ void repeat_row(const float* __restrict from, int width, int scale, float* __res
 }
 
 template <class S>
-void run_band(const Call& call, const Geometry& shape, int64_t slab, int top) {
+void run_band(const Plain<float>& shape, int64_t slab, int top) {
   const int rows = std::min(kBandRows, shape.height - top), scale = shape.scale,
             kernel = shape.kernel;
   const int width = shape.width * scale, pitch = round_up(width, S::kLanes), margin = kernel / 2;
   const int64_t line = pitch + 2 * margin * scale, taps = kernel * kernel;
   std::vector<float> weights(rows * scale * taps * pitch),
       repeated((rows + 2 * margin) * kChannels * line);
-  gather_weights(shape, call.inputs[1].as<float>(), slab, top * scale, rows * scale, pitch,
-                 weights.data());
+  gather_weights(shape, shape.masks.data, slab, top * scale, rows * scale, pitch, weights.data());
 
   for (int first = 0; first < shape.channels; first += kChannels) {
     const int channels = std::min(kChannels, shape.channels - first);
     const int64_t first_plane = slab * shape.channels + first;
     for (int c = 0; c < channels; ++c)
       for (int y = std::max(top - margin, 0); y < std::min(top + rows + margin, shape.height); ++y)
-        repeat_row(call.inputs[0].as<float>() + (first_plane + c) * shape.plane() + y * shape.width,
+        repeat_row(shape.features.data + (first_plane + c) * shape.plane() + y * shape.width,
                    shape.width, scale,
                    &repeated[((y - top + margin) * kChannels + c) * line + margin * scale]);
-    float* output =
-        call.outputs[0].as<float>() + first_plane * shape.output_plane() + top * scale * width;
-    for (int y = 0; y < rows * scale; ++y)
-      for (int x = 0; x < width; x += S::kLanes) {
+    for (int y = 0; y < std::min(rows * scale, shape.output_height - top * scale); ++y)
+      for (int x = 0; x < shape.output_width; x += S::kLanes) {
         typename S::Vector sums[kChannels] = {};
         const float* tap = &weights[y * taps * pitch + x];
         for (int i = 0; i < kernel; ++i)
@@ -71,22 +68,27 @@ void run_band(const Call& call, const Geometry& shape, int64_t slab, int top) {
             for (int c = 0; c < kChannels; ++c)
               sums[c] += S::load(tap) * S::load(values + c * line);
           }
+        const int valid = shape.output_width - x;
 #pragma GCC unroll 8
-        for (int c = 0; c < kChannels; ++c)
-          if (c < channels)
-            S::store(output + c * shape.output_plane() + y * width + x, sums[c], width - x);
+        for (int c = 0; c < kChannels; ++c) {
+          if (c >= channels) break;
+          const int64_t at =
+              (first_plane + c) * shape.output.pixels + (top * scale + y) * shape.output_width + x;
+          if (shape.residual) sums[c] += S::load(shape.residual + at, valid);
+          S::store(shape.output.data + at, sums[c], valid);
+        }
       }
   }
 }
 
 void run(const Call& call) {
-  const Geometry shape(call);
+  const Plain<float> shape(call);
   const int bands = ceil_div(shape.height, kBandRows);
   const int64_t cost = shape.output_plane() / bands * shape.channels * shape.kernel * shape.kernel;
   simd_ranges(call, int64_t{bands} * shape.batch * shape.groups, cost,
               [&]<class S>(S, int64_t begin, int64_t end) {
                 for (int64_t task = begin; task < end; ++task)
-                  run_band<S>(call, shape, task / bands, task % bands * kBandRows);
+                  run_band<S>(shape, task / bands, task % bands * kBandRows);
               });
 }
 

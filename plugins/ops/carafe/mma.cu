@@ -84,41 +84,55 @@ struct Corner {
 template <class T>
 __device__ __noinline__ void recompute(const Plain<T>& plain, Corner corner) {
   const int x = corner.x + threadIdx.x % kWarp,
-            end_y = min(corner.y + kOutputRows, plain.height * kScale);
-  for (int c = 0; x < plain.width * kScale && c < corner.channels; ++c)
+            end_y = min(corner.y + kOutputRows, plain.output_height);
+  for (int c = 0; x < plain.output_width && c < corner.channels; ++c)
     for (int y = corner.y; y < end_y; ++y)
       plain.template compute<1>(corner.slab, corner.channel + c, y, x);
 }
 
 // Adjacent lanes write adjacent pieces of a row, so that each store fills whole sectors. Says
-// whether the lane wrote a NaN.
-template <int kPiece, class T>
+// whether the lane met a NaN. A residual is added to the rounded result, as a separate layer would.
+template <int kPiece, bool kResidual, class T>
 __device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corner,
                                       const unsigned (*results)[kResultPairs]) {
+  using Piece = Word<kPiece * sizeof(T)>;
   constexpr int kPerRow = kTileWidth * kScale / kPiece, kPerChannel = kPerRow * kOutputRows;
   constexpr int kAdvance = ceil_div(kWarp, kPerChannel);
-  const int width = plain.width * kScale, plane = width * plain.height * kScale;
+  // The residuals of this many channels are fetched together.
+  constexpr int kBatch = kResidual ? 4 * kAdvance : kChannels;
+  const int width = plain.output_width, plane = plain.output.pixels;
   bool spoiled = false;
 #pragma unroll
   for (int piece = threadIdx.x % kWarp, end = piece + kPerChannel; piece < end; piece += kWarp) {
     const int first = piece / kPerChannel, x = corner.x + piece % kPerRow * kPiece,
               y = corner.y + piece / kPerRow % kOutputRows;
-    const int channels = x < width && y < plain.height * kScale ? corner.channels : 0;
-    T* to = plain.output + (corner.slab * plain.channels + corner.channel + first) * plane +
-            y * width + x;
+    const int channels = x < width && y < plain.output_height ? corner.channels - first : 0;
+    const int64_t start =
+        (corner.slab * plain.channels + corner.channel + first) * plane + y * width + x;
+    T* to = plain.output.data + start;
+    const T* residual = plain.residual + start;
+#pragma unroll 1
+    for (int batch = 0; batch < kChannels; batch += kBatch) {
+      Piece addends[kBatch / kAdvance];
 #pragma unroll
-    for (int c = 0; c < kChannels; c += kAdvance, to += kAdvance * plane) {
-      const auto packed = reinterpret_cast<const Word<kPiece * sizeof(T)>*>(
-          results[first + c])[piece % kPerChannel];
-      if (first + c >= channels) continue;
-      spoiled |= has_nan<T>(packed);
-      __stcs(reinterpret_cast<Word<kPiece * sizeof(T)>*>(to), packed);
+      for (int c = 0; kResidual && c < kBatch; c += kAdvance, residual += kAdvance * plane)
+        if (batch + c < channels)
+          addends[c / kAdvance] = __ldcs(reinterpret_cast<const Piece*>(residual));
+#pragma unroll
+      for (int c = 0; c < kBatch; c += kAdvance, to += kAdvance * plane) {
+        const Piece packed =
+            reinterpret_cast<const Piece*>(results[first + batch + c])[piece % kPerChannel];
+        if (batch + c >= channels) continue;
+        spoiled |= has_nan<T>(packed);
+        __stcs(reinterpret_cast<Piece*>(to),
+               kResidual ? add_packed<T>(packed, addends[c / kAdvance]) : packed);
+      }
     }
   }
   return spoiled;
 }
 
-template <class T, int kKernel>
+template <class T, int kKernel, bool kResidual>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     reassemble(const __grid_constant__ Plain<T> plain, Tiling tiling) {
   __shared__ unsigned staged[2][kChannels][kStagedPairs];
@@ -132,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
             top = take(block, tiling.down) * kTileRows;
   const int64_t slab = block, first_plane = slab * shape.channels + first_channel;
   const int channels = min(tiling.channels, shape.channels - first_channel);
-  const int plane = shape.plane(), output_width = shape.width * kScale;
+  const int plane = shape.plane(), output_width = plain.output_width;
 
   // Each thread fetches the same pair of pixels of every channel.
   const int row = top + threadIdx.x / kRowPairs - kKernel / 2,
@@ -141,9 +155,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
              has_row = fetches && within(row, shape.height);
   const bool has_low = has_row && within(column, shape.width),
              has_high = has_row && within(column + 1, shape.width);
-  const auto* source = reinterpret_cast<const unsigned short*>(plain.features) +
+  const auto* source = reinterpret_cast<const unsigned short*>(plain.features.data) +
                        first_plane * plane + row * shape.width + column;
-  const bool paired = kKernel / 2 % 2 == 0 && shape.width % 2 == 0 && is_aligned<2>(plain.features);
+  const bool paired =
+      kKernel / 2 % 2 == 0 && shape.width % 2 == 0 && is_aligned<2>(plain.features.data);
   unsigned fetched[kChannels];
   const auto fetch = [&](int remaining) {
     if (paired) {
@@ -162,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
   const int first_y = (top + warp * kWarpRows) * kScale;
   unsigned bands[kOutputRows][kKernel][kQuads];
-  load_bands(shape, plain.masks, slab, first_y, left * kScale,
+  load_bands(shape, plain.masks.data, slab, first_y, left * kScale,
              reinterpret_cast<uint4*>(results[warp]), bands);
 
   for (int channel = 0, buffer = 0; channel < channels; channel += kChannels, buffer ^= 1) {
@@ -200,9 +215,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
     const Corner corner{slab, first_channel + channel, min(kChannels, channels - channel), first_y,
                         left * kScale};
-    const bool spoiled = output_width % 8 == 0   ? write<8>(plain, corner, results[warp])
-                         : output_width % 4 == 0 ? write<4>(plain, corner, results[warp])
-                                                 : write<2>(plain, corner, results[warp]);
+    const bool spoiled = output_width % 8 == 0 ? write<8, kResidual>(plain, corner, results[warp])
+                         : output_width % 4 == 0
+                             ? write<4, kResidual>(plain, corner, results[warp])
+                             : write<2, kResidual>(plain, corner, results[warp]);
     if (__any_sync(kWholeWarp, spoiled)) {
       __syncwarp();
       recompute(plain, corner);
@@ -213,7 +229,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 bool applies(const Call& call) {
   const Geometry shape(call);
   return is_half(call.type()) && device_limits().architecture >= 80 && shape.scale == kScale &&
-         call.outputs[0].aligned(16) && (shape.kernel == 3 || shape.kernel == 5) &&
+         call.outputs[0].aligned(16) && call.outputs[0][3] % 2 == 0 &&
+         (call.inputs.size() < 3 || call.inputs[2].aligned(16)) &&
+         (shape.kernel == 3 || shape.kernel == 5) &&
          within(shape.channels - kChannels / 2, kMaxTunedOffset) &&
          shape.output_plane() * shape.kernel * shape.kernel < kMaxTunedOffset;
 }
@@ -227,8 +245,11 @@ void run(const Call& call) {
   tiling.chunks = ceil_div(shape.channels, tiling.channels);
   with_feature_type(call, [&]<class T>(T) {
     if constexpr (sizeof(T) == 2)
-      launch(shape.kernel == 3 ? reassemble<T, 3> : reassemble<T, 5>, call,
-             {tiles * tiling.chunks, kThreads}, Plain<T>(call), tiling);
+      with_constant<3, 5>(shape.kernel, [&]<int kKernel>(Constant<kKernel>) {
+        const Plain<T> plain(call);
+        launch(plain.residual ? reassemble<T, kKernel, true> : reassemble<T, kKernel, false>, call,
+               {tiles * tiling.chunks, kThreads}, plain, tiling);
+      });
   });
 }
 

@@ -2,6 +2,7 @@
 #include "ops/carafe/gradients.h"
 #include "ops/common/cpu.h"
 #include "ops/common/gradient.h"
+#include "ops/common/transposed.h"
 #include "ops/common/window.h"
 
 namespace trt_plugins::carafe {
@@ -18,7 +19,12 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
     require_same_shape(inputs[1], {x[0], taps * scale * scale, x[2], x[3]}, "logits");
   else
     require_same_shape(inputs[1], {x[0], taps, y[2], y[3]}, "masks");
-  return {y};
+  if (inputs.size() < 3) return {y};
+  const Shape& residual = inputs[2];
+  require_same_shape(residual, {y[0], y[1], residual[2], residual[3]}, "residual");
+  require_at_least(y[2] - residual[2], 0, "the upsampled height less the residual's");
+  require_at_least(y[3] - residual[3], 0, "the upsampled width less the residual's");
+  return {{y[0], y[1], residual[2], residual[3]}};
 }
 
 template <int kWanted>
@@ -43,12 +49,18 @@ std::vector<Op> describe() {
                    .attributes = {int_attribute("kernel_size", kRequired, 1, 255),
                                   int_attribute("group", 1, 1, kMaxGroups),
                                   int_attribute("scale", 2, 1, 256), flag_attribute("from_logits")},
-                   .inputs = {{"features", 4, 4}, {"masks", 4, 4}},
+                   .inputs = {{"features", 4, 4},
+                              {"masks", 4, 4},
+                              {.name = "residual",
+                               .least_rank = 4,
+                               .most_rank = 4,
+                               .presence = Presence::Optional,
+                               .since = 2}},
                    .outputs = {{"y"}},
                    .shape_rule = shape_rule,
-                   .cpu = {&kCpuRows, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaMma, &kCudaTiled, &kCudaPlain)};
-  Op normalizer = forward;
+                   .cpu = {&kCpuRows, &kCpuTransposed, &kPlainCpu<Plain>},
+                   .cuda = CUDA_KERNELS(&kCudaMma, &kCudaTiled, &kCudaTransposed, &kCudaPlain)};
+  Op normalizer = first_version_of(forward);
   normalizer.name = "CarafeMasks";
   normalizer.shape_rule = normalizer_rule;
   normalizer.cpu = {&kPlainCpu<NormalizedMasks>};

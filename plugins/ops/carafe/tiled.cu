@@ -94,7 +94,7 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
   using L = Layout<kKernel, kScale>;
   auto* staged = dynamic_shared<float[L::kStep][L::kPlane]>();
   const int tile_width = tile.runs * L::kRun, pitch = pitch_of(tile_width);
-  const int plane = shape.plane(), output_plane = plane * kScale * kScale;
+  const int plane = shape.plane(), output_plane = shape.output.pixels;
   const int64_t first_plane = piece.slab * shape.channels + piece.first_channel;
 
   // Each thread fetches the same positions of every channel. -1 marks one that it has not.
@@ -107,7 +107,7 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
     const int y = piece.top + row - kKernel / 2, x = piece.left + column - kKernel / 2;
     targets[at] = row < tile.rows + kKernel - 1 ? row * pitch + column : -1;
     const bool inside = targets[at] >= 0 && within(y, shape.height) && within(x, shape.width);
-    sources[at] = shape.features + first_plane * plane + (inside ? y * shape.width + x : 0);
+    sources[at] = shape.features.data + first_plane * plane + (inside ? y * shape.width + x : 0);
     available[at] = inside ? piece.channels : 0;
   }
   T waiting[L::kFetches][L::kStep];
@@ -140,11 +140,12 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
   const int column = take(row, tile.runs) * L::kRun;
   const int y = (piece.top + row) * kScale + threadIdx.x % kScale,
             x = (piece.left + column) * kScale;
-  const int valid = shape.width * kScale - x;
-  const bool active = row < tile.rows && piece.top + row < shape.height && valid > 0;
+  const int valid = shape.output_width - x;
+  const bool active = row < tile.rows && y < shape.output_height && valid > 0;
   float weights[kKernel * kKernel][L::kColumns];
-  load_weights<kScale>(shape, shape.masks, piece.slab, active ? y : 0, active ? x : 0, weights);
-  T* output = shape.output + first_plane * output_plane + y * shape.width * kScale + x;
+  load_weights<kScale>(shape, shape.masks.data, piece.slab, active ? y : 0, active ? x : 0,
+                       weights);
+  T* output = shape.output.data + first_plane * output_plane + y * shape.output_width + x;
   const bool whole = L::kColumns != 3 && valid >= L::kColumns && is_aligned<L::kColumns>(output) &&
                      output_plane % L::kColumns == 0;
 
@@ -152,6 +153,12 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
   run_pipeline<kBuffers<T>>(ceil_div(piece.channels, L::kStep), fetch, publish, [&](int buffer) {
     if (remaining <= 0) return;
     float sums[L::kStep][L::kColumns] = {};
+    if (shape.residual) {
+      const T* from = shape.residual + (output - shape.output.data);
+#pragma unroll
+      for (int c = 0; c < L::kStep; ++c, from += output_plane)
+        load_run<L::kColumns>(from, c < remaining ? valid : 0, sums[c]);
+    }
 #pragma unroll
     for (int c = 0; c < L::kStep; ++c)
       add_window<kKernel, kScale>(&staged[buffer][c][row * pitch + column], pitch, weights,

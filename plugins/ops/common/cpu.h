@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/common/element.h"
+#include "ops/common/map.h"
 
 namespace trt_plugins {
 
@@ -18,14 +18,30 @@ void parallel_ranges(const Call& call, int64_t count, int64_t item_cost, Body bo
                     [&](int64_t task) { body(task * grain, std::min(count, (task + 1) * grain)); });
 }
 
+template <class Element>
+void run_elements(const Call& call, const Element& element) {
+  parallel_ranges(call, element.count, kTypicalCost, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) element(index);
+  });
+}
+
+// Zeroes the first output's channels from `first` on, padding included.
+inline void clear_channels_on_cpu(const Call& call, int64_t first) {
+  const Tensor& y = call.outputs[0];
+  y.type == Type::Float64 ? run_elements(call, ClearChannels<double>(y, first))
+                          : run_elements(call, ClearChannels<float>(y, first));
+}
+
+// A channels-last kernel that writes only real channels ends with this.
+inline void clear_padding_on_cpu(const Call& call) {
+  if (call.outputs[0].channel_multiple > 1) clear_channels_on_cpu(call, call.outputs[0][1]);
+}
+
 template <template <class> class Element>
 void run_plain_on_cpu(const Call& call) {
-  const auto run = [&](const auto& element) {
-    parallel_ranges(call, element.count, kTypicalCost, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) element(index);
-    });
-  };
-  call.type() == Type::Float64 ? run(Element<double>(call)) : run(Element<float>(call));
+  call.type() == Type::Float64 ? run_elements(call, Element<double>(call))
+                               : run_elements(call, Element<float>(call));
+  clear_padding_on_cpu(call);
 }
 
 template <template <class> class Element>

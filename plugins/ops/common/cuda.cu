@@ -80,4 +80,9 @@ void clear(const Call& call, void* memory, size_t bytes) {
         "clear memory");
 }
 
+void clear_channels(const Call& call, int64_t first) {
+  with_feature_type(
+      call, [&]<class T>(T) { launch_elements(call, ClearChannels<T>(call.outputs[0], first)); });
+}
+
 }  // namespace trt_plugins

@@ -9,7 +9,7 @@
 #include <bit>
 #include <tuple>
 
-#include "ops/common/element.h"
+#include "ops/common/map.h"
 
 namespace trt_plugins {
 
@@ -58,6 +58,14 @@ __device__ inline void await_previous_kernel() {
 // first axis may exceed 65,535.
 void launch_checked(const void* kernel, const Call& call, const Grid& grid, void** arguments);
 void clear(const Call& call, void* memory, size_t bytes);
+// Zeroes the first output's channels from `first` on, padding included. It launches only if there
+// are any.
+void clear_channels(const Call& call, int64_t first);
+
+// A channels-last kernel that writes only real channels ends with this.
+inline void clear_padding(const Call& call) {
+  if (call.outputs[0].channel_multiple > 1) clear_channels(call, call.outputs[0][1]);
+}
 
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const Call& call, const Grid& grid,
@@ -116,6 +124,7 @@ void launch_elements(const Call& call, const Element& element) {
 template <template <class> class Element>
 void run_elements_on_cuda(const Call& call) {
   with_feature_type(call, [&]<class T>(T) { launch_elements(call, Element<T>(call)); });
+  clear_padding(call);
 }
 
 template <template <class> class Element>

@@ -15,9 +15,17 @@ std::vector<Shape> gradient_rule(const Attributes& attributes, std::span<const S
   return {inputs[kWanted]};
 }
 
-// The description of such an op, which shares the forward op's attributes.
+// The op without the attributes and inputs that later versions added.
+inline Op first_version_of(Op op) {
+  std::erase_if(op.attributes, [](const AttributeSpec& spec) { return spec.since > 1; });
+  std::erase_if(op.inputs, [](const Port& port) { return port.since > 1; });
+  return op;
+}
+
+// The description of such an op, which shares the attributes of the forward op's first version.
 inline Op gradient_of(Op forward, const char* name, ShapeRule rule, Role role,
                       std::vector<const Kernel*> cpu, std::vector<const Kernel*> cuda) {
+  forward = first_version_of(std::move(forward));
   forward.inputs.back().presence = Presence::Required;
   forward.inputs.push_back({"grad"});
   return {.name = name,
@@ -25,6 +33,7 @@ inline Op gradient_of(Op forward, const char* name, ShapeRule rule, Role role,
           .inputs = std::move(forward.inputs),
           .outputs = {{.name = "result", .role = role}},
           .shape_rule = rule,
+          .geometry = forward.geometry,
           .cpu = std::move(cpu),
           .cuda = std::move(cuda),
           .deployed = false};

@@ -27,6 +27,13 @@ struct Simd {
     std::memcpy(&value, from, sizeof value);
     return value;
   }
+  // Reads the first `valid` lanes. The others are 0.
+  static Vector load(const float* from, int64_t valid) {
+    if (valid >= kCount) return load(from);
+    Vector value = {};
+    for (int lane = 0; lane < valid; ++lane) value[lane] = from[lane];
+    return value;
+  }
   // Writes the first `valid` lanes.
   static void store(float* to, Vector value, int64_t valid = kCount) {
     if (valid >= kCount)

@@ -109,4 +109,15 @@ __device__ __forceinline__ bool has_nan(Bits packed) {
   return !__hbeq2(largest, largest);
 }
 
+template <class T, class Bits>
+__device__ __forceinline__ Bits add_packed(Bits first, Bits second) {
+  constexpr int kCount = sizeof(Bits) / sizeof(T);
+  float sums[kCount], addends[kCount];
+  unpack<kCount, T>(first, sums);
+  unpack<kCount, T>(second, addends);
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[i] += addends[i];
+  return pack<kCount, T>(sums);
+}
+
 }  // namespace trt_plugins

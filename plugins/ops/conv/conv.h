@@ -1,13 +1,11 @@
 #pragma once
 
-#include "ops/common/flat_convolution.h"
+#include "ops/convolution/flat_convolution.h"
 
 namespace trt_plugins::conv {
 
-Convolution geometry(const Call& call);
-
 template <class T>
-using Plain = PlainConvolution<T, false, geometry>;
+using Plain = PlainConvolution<T, false>;
 
 extern const Kernel kCudaPlain;
 

@@ -1,4 +1,5 @@
 #include "ops/common/cpu.h"
+#include "ops/common/transposed.h"
 #include "ops/conv/conv.h"
 
 namespace trt_plugins::conv {
@@ -17,14 +18,14 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
   return {y};
 }
 
-}  // namespace
-
-Convolution geometry(const Call& call) {
+std::any geometry(const Call& call) {
   const Tensor &x = call.inputs[0], &weight = call.inputs[1];
   return make_convolution(call, false, [&](int axis) {
     return slide(call.attributes, axis, x.rank - 2, x[2 + axis], weight[2 + axis]).pad;
   });
 }
+
+}  // namespace
 
 std::vector<Op> describe() {
   return {{.name = "ConvND",
@@ -32,8 +33,9 @@ std::vector<Op> describe() {
            .inputs = convolution_inputs(kMaxAxes),
            .outputs = {{"y"}},
            .shape_rule = shape_rule,
-           .cpu = {&kFlatCpu<geometry>, &kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kFlatCuda<geometry>, &kCudaPlain)}};
+           .geometry = geometry,
+           .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
+           .cuda = CUDA_KERNELS(&kFlatCuda, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::conv

@@ -6,19 +6,20 @@ namespace trt_plugins::corner_pool {
 
 enum class Mode { Top, Bottom, Left, Right };
 
-// The tensor as [outer, length, inner], scanned along its middle axis.
+// The tensor as [outer, length, inner], scanned along its middle axis. Any padding of
+// channels-last pixels is scanned as well, and cleared afterwards.
 struct Geometry {
-  int64_t outer;
-  int length, inner;
+  int64_t outer, inner;
+  int length;
   bool reversed;
 
   explicit Geometry(const Call& call) {
     const Tensor& x = call.inputs[0];
     const auto mode = call.attributes.choice<Mode>("mode");
     const bool vertical = mode == Mode::Top || mode == Mode::Bottom;
-    outer = x[0] * x[1] * (vertical ? 1 : x[2]);
+    outer = x[0] * (x.is_channels_last() ? 1 : x[1]) * (vertical ? 1 : x[2]);
     length = x[vertical ? 2 : 3];
-    inner = vertical ? x[3] : 1;
+    inner = (vertical ? x[3] : 1) * (x.is_channels_last() ? x.pitch() : 1);
     reversed = mode == Mode::Top || mode == Mode::Left;
   }
 
@@ -56,6 +57,6 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuScan, kCudaScan, kCudaPlain;
+extern const Kernel kCpuScan, kCpuScanPixels, kCudaScan, kCudaPlain;
 
 }  // namespace trt_plugins::corner_pool

@@ -17,7 +17,7 @@ void scan_columns(const Geometry& shape, const float* x, float* y) {
     row += advance;
     const float* __restrict from = x + row;
     float* __restrict to = y + row;
-    for (int at = 0; at < shape.inner; ++at)
+    for (int64_t at = 0; at < shape.inner; ++at)
       to[at] = (from[at] >= before[at]) | (from[at] != from[at]) ? from[at] : before[at];
   }
 }
@@ -52,10 +52,12 @@ void run(const Call& call) {
                       plain(line);
                 }
               });
+  clear_padding_on_cpu(call);
 }
 
 }  // namespace
 
 const Kernel kCpuScan{"scan", run, [](const Call&) { return true; }};
+const Kernel kCpuScanPixels{"scan_pixels", run, kCpuScan.applies, nullptr, Layout::ChannelsLast};
 
 }  // namespace trt_plugins::corner_pool

@@ -1,5 +1,6 @@
 #include "ops/common/cpu.h"
 #include "ops/common/gradient.h"
+#include "ops/common/transposed.h"
 #include "ops/corner_pool/gradient.h"
 
 namespace trt_plugins::corner_pool {
@@ -18,8 +19,8 @@ std::vector<Op> describe() {
       .inputs = {{"x", 4, 4}},
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
-      .cpu = {&kCpuScan, &kPlainCpu<Plain>},
-      .cuda = CUDA_KERNELS(&kCudaScan, &kCudaPlain)};
+      .cpu = {&kCpuScan, &kCpuScanPixels, &kPlainCpu<Plain>},
+      .cuda = CUDA_KERNELS(&kCudaScan, &kCudaTransposed, &kCudaPlain)};
   return {forward,
           gradient_of(forward, "CornerPoolGradient", gradient_rule<shape_rule, 0>, Role::Features,
                       {&kPlainCpu<Gradient>}, CUDA_KERNELS(&kCudaGradient))};

@@ -52,13 +52,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   constexpr int kCount = kColumns<T, kVectors>;
   using Row = Columns<T, kCount>;
   __shared__ Word<sizeof(Row)> totals[kThreads];
-  const int strips = ceil_div(shape.inner, kCount), segment = threadIdx.y;
+  const int inner = shape.inner, strips = ceil_div(inner, kCount), segment = threadIdx.y;
   int64_t plane = thread_index();
   const int strip = take(plane, strips), column = kVectors ? strip * kCount : strip;
   const int length = plane < shape.outer ? shape.length : 0;
-  const int advance = shape.reversed ? -shape.inner : shape.inner;
-  const int64_t origin =
-      (plane * length + (shape.reversed ? length - 1 : 0)) * shape.inner + column;
+  const int advance = shape.reversed ? -inner : inner;
+  const int64_t origin = (plane * length + (shape.reversed ? length - 1 : 0)) * inner + column;
 
   Row carry;
 #pragma unroll
@@ -75,7 +74,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 #pragma unroll
       for (int i = 0; !kVectors && i < kCount; ++i)
         rows[row].at[i] =
-            exists && column + i * strips < shape.inner ? __ldg(from + i * strips) : T(0.0f);
+            exists && column + i * strips < inner ? __ldg(from + i * strips) : T(0.0f);
     }
 #pragma unroll
     for (int row = 1; row < kSegmentRows; ++row) rows[row].raise_to(rows[row - 1]);
@@ -94,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, 3)
       if constexpr (kVectors) __stcs(reinterpret_cast<uint4*>(to), bits_as<uint4>(rows[row]));
 #pragma unroll
       for (int i = 0; !kVectors && i < kCount; ++i)
-        if (column + i * strips < shape.inner) to[i * strips] = rows[row].at[i];
+        if (column + i * strips < inner) to[i * strips] = rows[row].at[i];
     }
     __syncthreads();
   }

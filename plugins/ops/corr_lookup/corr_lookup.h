@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/common/element.h"
+#include "ops/common/map.h"
 
 namespace trt_plugins::corr_lookup {
 
@@ -19,7 +19,7 @@ struct Geometry {
   // One coordinate per pixel, which searches its own row.
   bool along_x;
   int level_heights[kMaxLevels], level_widths[kMaxLevels];
-  const float* coords;
+  Map<const float> coords;
 
   Geometry(const Call& call, int level_count);
   explicit Geometry(const Call& call) : Geometry(call, call.inputs.size() - kFirstLevel) {}
@@ -32,9 +32,9 @@ struct Geometry {
   HOST_DEVICE int span_x() const { return 2 * radius_x + 1; }
 
   HOST_DEVICE Target target(int64_t sample, int level, int64_t pixel) const {
-    const float* first = coords + sample * (along_x ? 1 : 2) * plane() + pixel;
     const float shrink = 1.0f / (1 << level);
-    const float x = first[0] * shrink, y = along_x ? 0 : first[plane()] * shrink;
+    const float x = coords(sample, 0, pixel) * shrink,
+                y = along_x ? 0 : coords(sample, 1, pixel) * shrink;
     if (!is_usable(x) || !is_usable(y)) return {};
     const int top = along_x ? pixel / width : int(floorf(y)) - radius_y;
     return {true, top, int(floorf(x)) - radius_x, y - floorf(y), x - floorf(x)};
@@ -54,19 +54,23 @@ struct Buffers {
 
 template <class T>
 struct Plain : Geometry, Buffers<T> {
-  T* output;
+  // Every level has the layout and the channels of fmap1.
+  Strides of_fmap1;
+  Map<T> output;
   int64_t count;
 
   explicit Plain(const Call& call)
       : Geometry(call),
         Buffers<T>(call, levels),
-        output(call.outputs[0].as<T>()),
+        of_fmap1(call.inputs[0]),
+        output(call.outputs[0]),
         count(call.outputs[0].count()) {}
 
-  HOST_DEVICE void operator()(int64_t index) const {
-    const int64_t pixel = index % plane();
-    int64_t sample = index / plane();
-    const int j = take(sample, span_y()), i = take(sample, span_x()), level = take(sample, levels);
+  HOST_DEVICE void operator()(int64_t number) const {
+    const auto [sample, channel, pixel] = output.cell(number);
+    int level = channel;
+    const int j = take(level, span_y()), i = take(level, span_x());
+    const Strides of_level = of_fmap1.with_pixels(level_plane(level));
     const Target at = target(sample, level, pixel);
     Sum<T> sum = 0;
     for (int corner = 0; at.usable && corner < (along_x ? 2 : 4); ++corner) {
@@ -74,13 +78,13 @@ struct Plain : Geometry, Buffers<T> {
       if (!within(row, level_heights[level]) || !within(column, level_widths[level])) continue;
       const int64_t position = int64_t{row} * level_widths[level] + column;
       Sum<T> product = 0;
-      for (int64_t c = sample * channels; c < (sample + 1) * channels; ++c)
-        product += widen(this->fmap1[c * plane() + pixel]) *
-                   widen(this->pyramid[level][c * level_plane(level) + position]);
+      for (int c = 0; c < channels; ++c)
+        product += widen(this->fmap1[of_fmap1.offset(sample, c, pixel)]) *
+                   widen(this->pyramid[level][of_level.offset(sample, c, position)]);
       sum +=
           product * (corner / 2 ? at.down : 1 - at.down) * (corner % 2 ? at.right : 1 - at.right);
     }
-    output[index] = T(sum / std::sqrt(Sum<T>(channels)));
+    output(sample, channel, pixel) = T(sum / std::sqrt(Sum<T>(channels)));
   }
 };
 

@@ -1,6 +1,7 @@
 #include "core/error.h"
 #include "ops/common/cpu.h"
 #include "ops/common/gradient.h"
+#include "ops/common/transposed.h"
 #include "ops/corr_lookup/gradients.h"
 
 namespace trt_plugins::corr_lookup {
@@ -34,7 +35,7 @@ Geometry::Geometry(const Call& call, int level_count)
   radius_y = radius[0];
   radius_x = radius[1];
   along_x = call.inputs[1][1] == 1;
-  coords = call.inputs[1].as<float>();
+  coords = Map<const float>(call.inputs[1]);
   for (int level = 0; level < levels; ++level) {
     level_heights[level] = call.inputs[kFirstLevel + level][2];
     level_widths[level] = call.inputs[kFirstLevel + level][3];
@@ -49,8 +50,8 @@ std::vector<Op> describe() {
                               {"levels", 4, 4, Role::Features, Presence::Variadic}},
                    .outputs = {{"y"}},
                    .shape_rule = shape_rule,
-                   .cpu = {&kCpuChannelsLast, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaTiled, &kCudaPlain)};
+                   .cpu = {&kCpuChannelsLast, &kCpuTransposed, &kPlainCpu<Plain>},
+                   .cuda = CUDA_KERNELS(&kCudaTiled, &kCudaTransposed, &kCudaPlain)};
   return {
       forward,
       gradient_of(forward, "CorrLookupFmap1Gradient", gradient_rule<shape_rule, 0>, Role::Sums,

@@ -67,7 +67,6 @@ __global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
   });
 
   if constexpr (kWarps == 2) add_partner<B::kThreads>(sums);
-  const float scale = maps.float_scale;
   const int valid = maps.x.input - band.left - x;
 #pragma unroll
   for (int row = 0; row < 2 / kWarps; ++row) {
@@ -76,9 +75,7 @@ __global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
     to += x;
     const bool whole = maps.x.input % kQuad == 0 && is_aligned<kQuad>(to);
 #pragma unroll
-    for (auto& quad : sums[row])
-#pragma unroll
-      for (float& sum : quad) sum *= scale;
+    for (auto& quad : sums[row]) maps.finish.scale_and_make_leaky(quad);
     const auto store_all = [&](auto store) {
 #pragma unroll
       for (int v = 0; v < B::kShifts; ++v)

@@ -59,8 +59,9 @@ __device__ __forceinline__ void multiply_adjacent(const B& band, int j, int x, b
       }
   });
   for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
-    sorted[v].rows[r][run * kTile + pixel] =
-        T(sums[run][r / 2][tile][cell] * band.maps.float_scale);
+    float result[] = {sums[run][r / 2][tile][cell]};
+    band.maps.finish.scale_and_make_leaky(result);
+    sorted[v].rows[r][run * kTile + pixel] = T(result[0]);
   });
 }
 
@@ -97,8 +98,8 @@ __device__ __forceinline__ void multiply_by_parity(const B& band, int j, int x, 
   });
   for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
     const auto& parities = sums[run][r / 2][tile];
-    const float pair[] = {parities[0][cell] * band.maps.float_scale,
-                          parities[1][cell] * band.maps.float_scale};
+    float pair[] = {parities[0][cell], parities[1][cell]};
+    band.maps.finish.scale_and_make_leaky(pair);
     reinterpret_cast<unsigned*>(sorted[v].rows[r])[run * kTile + pixel] = pack<2, T>(pair);
   });
 }

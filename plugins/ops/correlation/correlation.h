@@ -1,5 +1,7 @@
 #pragma once
 
+#include "ops/common/epilogue.h"
+#include "ops/common/map.h"
 #include "ops/common/window.h"
 
 namespace trt_plugins::correlation {
@@ -17,15 +19,25 @@ struct Geometry {
   int channels;   // per group
   ShiftedAxis y, x;
   Metric metric;
-  double scale;
+  double scale;  // of the reduction
+  Epilogue epilogue;
+  int groups;
+  // The output has this many channels of zeros after those of the shifts.
+  int spare_channels;
 
-  explicit Geometry(const Call& call);
+  int64_t volume_channels() const { return int64_t{groups} * y.shifts * x.shifts; }
+  // For tuned kernels, which apply both scales at once.
+  Epilogue whole_epilogue() const {
+    return {.scale = float(scale * epilogue.scale), .slope = epilogue.slope};
+  }
 
   HOST_DEVICE int64_t plane() const { return int64_t{y.input} * x.input; }
   HOST_DEVICE int64_t output_plane() const { return int64_t{y.output} * x.output; }
-  // Where the output plane of the shifts (u, v) starts.
+  // Where the plane of the shifts (u, v) starts in a row-major output. With spare channels, the
+  // slab's number must fit 32 bits.
   HOST_DEVICE int64_t output_offset(int64_t slab, int u, int v) const {
-    return ((slab * y.shifts + u) * x.shifts + v) * output_plane();
+    const int64_t skipped = spare_channels ? int64_t{unsigned(slab) / groups} * spare_channels : 0;
+    return ((slab * y.shifts + u) * x.shifts + v + skipped) * output_plane();
   }
   // The offset of a pixel in its plane, or -1 outside the map.
   HOST_DEVICE int64_t pixel(int64_t row, int64_t column) const {
@@ -35,35 +47,40 @@ struct Geometry {
 
 template <class T>
 struct Plain : Geometry {
-  const T *a, *b;
-  T* output;
+  Map<const T> a, b;
+  Map<T> output;
   int64_t count;
 
   explicit Plain(const Call& call)
-      : Geometry(call),
-        a(call.inputs[0].as<T>()),
-        b(call.inputs[1].as<T>()),
-        output(call.outputs[0].as<T>()),
+      : Geometry(call.geometry<Geometry>()),
+        a(call.inputs[0]),
+        b(call.inputs[1]),
+        output(call.outputs[0]),
         count(call.outputs[0].count()) {}
 
-  HOST_DEVICE void operator()(int64_t index) const {
-    int64_t slab = index;
-    const int64_t left = int64_t{take(slab, x.output)} * x.stride - x.pad;
-    const int64_t top = int64_t{take(slab, y.output)} * y.stride - y.pad;
-    const int dx = x.first + take(slab, x.shifts) * x.step;
-    const int dy = y.first + take(slab, y.shifts) * y.step;
+  HOST_DEVICE void operator()(int64_t number) const {
+    const Cell cell = output.cell(number);
+    int64_t group = cell.channel, output_row = cell.pixel;
+    const int dx = x.first + take(group, x.shifts) * x.step;
+    const int dy = y.first + take(group, y.shifts) * y.step;
+    const int64_t left = int64_t{take(output_row, x.output)} * x.stride - x.pad;
+    const int64_t top = output_row * y.stride - y.pad;
+    if (group >= groups) {
+      output[cell] = T(0.0f);
+      return;
+    }
     Sum<T> sum = 0;
     for (int i = 0; i < y.kernel; ++i)
       for (int j = 0; j < x.kernel; ++j) {
         const int64_t row = top + i * y.dilation, column = left + j * x.dilation;
         const int64_t in_a = pixel(row, column), in_b = pixel(row + dy, column + dx);
-        for (int64_t c = slab * channels; c < (slab + 1) * channels; ++c) {
-          const Sum<T> p = in_a < 0 ? 0 : widen(a[c * plane() + in_a]);
-          const Sum<T> q = in_b < 0 ? 0 : widen(b[c * plane() + in_b]);
+        for (int64_t c = group * channels; c < (group + 1) * channels; ++c) {
+          const Sum<T> p = in_a < 0 ? 0 : widen(a(cell.sample, c, in_a));
+          const Sum<T> q = in_b < 0 ? 0 : widen(b(cell.sample, c, in_b));
           sum += metric == Metric::Product ? p * q : std::fabs(p - q);
         }
       }
-    output[index] = T(sum * Sum<T>(scale));
+    output[cell] = T(epilogue(sum * Sum<T>(scale)));
   }
 };
 

@@ -28,7 +28,7 @@ void run_rows(const Call& call, const Pointwise& shape, int64_t begin, int64_t e
   const int width = shape.x.input, margin = margin_of(shape.x);
   const int64_t line = (ceil_div(width + 2 * margin, kMostLanes) | 1) * kMostLanes + 2 * kMostLanes,
                 step = shape.x.step;
-  const float scale = shape.scale;
+  const Epilogue epilogue = shape.whole_epilogue();
   std::vector<float> a(shape.channels * line), b(shape.channels * line);
   for (int64_t task = begin; task < end; ++task) {
     int64_t slab = task;
@@ -60,7 +60,8 @@ void run_rows(const Call& call, const Pointwise& shape, int64_t begin, int64_t e
 #pragma GCC unroll 9
           for (int v = 0; v < kShifts; ++v)
             if (first + v < shape.x.shifts)
-              S::store(output + (first + v) * shape.output_plane() + x, sums[v] * scale, width - x);
+              S::store(output + (first + v) * shape.output_plane() + x,
+                       epilogue.leaky(sums[v] * epilogue.scale), width - x);
         }
     }
   }
@@ -72,6 +73,7 @@ void run(const Call& call) {
   simd_ranges(call, shape.slabs * shape.y.input, cost, [&]<class S>(S, int64_t begin, int64_t end) {
     run_rows<S>(call, shape, begin, end);
   });
+  clear_channels_on_cpu(call, shape.volume_channels());
 }
 
 bool applies(const Call& call) {

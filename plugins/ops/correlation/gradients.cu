@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
   for (int c = 0; c < kChannels; ++c, to += plane) {
 #pragma unroll
-    for (float& sum : sums[c]) sum *= maps.float_scale;
+    for (float& sum : sums[c]) sum *= maps.finish.scale;
     if (c < channels) store_run<kQuad>(to, width - x, sums[c]);
   }
 }

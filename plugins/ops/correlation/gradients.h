@@ -14,7 +14,7 @@ struct Gradient : Geometry {
   int64_t count;
 
   explicit Gradient(const Call& call)
-      : Geometry(call),
+      : Geometry(call.geometry<Geometry>()),
         own(call.inputs[kOfB].as<T>()),
         other(call.inputs[!kOfB].as<T>()),
         grad(call.inputs[2].as<T>()),

@@ -1,6 +1,7 @@
 #include "core/error.h"
 #include "ops/common/cpu.h"
 #include "ops/common/gradient.h"
+#include "ops/common/transposed.h"
 #include "ops/correlation/gradients.h"
 
 namespace trt_plugins::correlation {
@@ -28,7 +29,9 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
   require_same_shape(inputs[1], a, "b");
   require_at_least(a[1], 1, "the channel count of a");
   require_multiple(a[1], groups, "the channel count of a");
-  Shape y{a[0], groups * shifts[0] * shifts[1]};
+  const int64_t multiple =
+      attributes.has("channel_multiple") ? attributes.integer("channel_multiple") : 1;
+  Shape y{a[0], round_up(groups * shifts[0] * shifts[1], multiple)};
   for (int at = 0; at < 2; ++at) {
     const ShiftedAxis axis = axis_of(attributes, at);
     const int span = axis.dilation * (axis.kernel - 1) + 1;
@@ -40,25 +43,31 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
   return {y};
 }
 
-}  // namespace
-
-Geometry::Geometry(const Call& call)
-    : y(axis_of(call.attributes, 0)),
-      x(axis_of(call.attributes, 1)),
-      metric(call.attributes.choice<Metric>("metric")) {
-  // A gradient op has the output's gradient as its last input.
-  const Tensor &a = call.inputs[0],
-               &output = call.inputs.size() > 2 ? call.inputs[2] : call.outputs[0];
-  const int64_t groups = call.attributes.integer("group");
-  slabs = a[0] * groups;
-  channels = a[1] / groups;
-  y.input = a[2];
-  x.input = a[3];
-  y.output = output[2];
-  x.output = output[3];
-  const bool mean = call.attributes.choice<Reduction>("reduction") == Reduction::Mean;
-  scale = mean ? 1.0 / channels / y.kernel / x.kernel : 1.0;
+std::any geometry(const Call& call) {
+  const Attributes& attributes = call.attributes;
+  // A gradient op has the output's gradient as its last input, and no epilogue.
+  const bool is_gradient = call.inputs.size() > 2;
+  const Tensor &a = call.inputs[0], &output = is_gradient ? call.inputs[2] : call.outputs[0];
+  Geometry shape{.y = axis_of(attributes, 0),
+                 .x = axis_of(attributes, 1),
+                 .metric = attributes.choice<Metric>("metric"),
+                 .groups = int(attributes.integer("group"))};
+  shape.slabs = a[0] * shape.groups;
+  shape.channels = a[1] / shape.groups;
+  shape.y.input = a[2];
+  shape.x.input = a[3];
+  shape.y.output = output[2];
+  shape.x.output = output[3];
+  shape.spare_channels = output[1] - shape.volume_channels();
+  const bool mean = attributes.choice<Reduction>("reduction") == Reduction::Mean;
+  shape.scale = mean ? 1.0 / shape.channels / shape.y.kernel / shape.x.kernel : 1.0;
+  if (!is_gradient)
+    shape.epilogue = {.scale = attributes.real("output_scale"),
+                      .slope = attributes.real("negative_slope")};
+  return shape;
 }
+
+}  // namespace
 
 std::vector<Op> describe() {
   const Op forward{
@@ -72,13 +81,17 @@ std::vector<Op> describe() {
                      list_attribute("pads", 0, -kMaxPad, kMaxPad),
                      int_attribute("group", 1, 1, kMaxGroups),
                      choice_attribute("metric", {"product", "absolute_difference"}),
-                     choice_attribute("reduction", {"mean", "sum"})},
+                     choice_attribute("reduction", {"mean", "sum"}),
+                     since_version(2, float_attribute("output_scale", 1, 1e-9, 1e9)),
+                     negative_slope_attribute(),
+                     since_version(2, int_attribute("channel_multiple", 1, 1, 64))},
       .inputs = {{"a", 4, 4}, {"b", 4, 4}},
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
-      .cpu = {&kCpuRows, &kPlainCpu<Plain>},
+      .geometry = geometry,
+      .cpu = {&kCpuRows, &kCpuTransposed, &kPlainCpu<Plain>},
       .cuda = CUDA_KERNELS(&kCudaSliding, &kCudaSplitChannels, &kCudaBandMma, &kCudaParityMma,
-                           &kCudaBandFma, &kCudaScanline, &kCudaPlain)};
+                           &kCudaBandFma, &kCudaScanline, &kCudaTransposed, &kCudaPlain)};
   return {forward,
           gradient_of(forward, "CorrelationAGradient", gradient_rule<shape_rule, 0>, Role::Features,
                       {&kPlainCpu<GradientOfA>}, CUDA_KERNELS(&kCudaQuadsOfA, &kCudaGradientOfA)),

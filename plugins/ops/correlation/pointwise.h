@@ -14,7 +14,7 @@ struct Pointwise : Geometry {
   int64_t source_plane;
 
   static std::optional<Pointwise> of(const Call& call) {
-    const Geometry whole(call);
+    const auto& whole = call.geometry<Geometry>();
     Pointwise shape{whole, whole.x.input, whole.plane()};
     for (ShiftedAxis* axis : {&shape.y, &shape.x}) {
       if (axis->shifts == 1) axis->step = axis->stride;
@@ -25,7 +25,8 @@ struct Pointwise : Geometry {
       axis->first /= axis->stride;
       axis->step /= axis->stride;
     }
-    const bool fits = whole.plane() < kMaxTunedOffset / 2 / whole.channels;
+    const bool fits =
+        whole.plane() < kMaxTunedOffset / 2 / whole.channels && whole.slabs < kMaxTunedOffset;
     return whole.metric == Metric::Product && fits ? std::optional(shape) : std::nullopt;
   }
 

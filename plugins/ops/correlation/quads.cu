@@ -33,8 +33,9 @@ size_t padded_bytes(const Call& call, int run) {
 QuadMaps prepare_quads(const Call& call, int run) {
   const Tensor &a = call.inputs[0], &b = call.inputs[1];
   const Pointwise shape = *quad_shape(call, run);
-  QuadMaps maps{shape,  round_up(shape.x.input, run), lead_of(shape.x),  a.data,
-                b.data, call.outputs[0].data,         float(shape.scale)};
+  QuadMaps maps{shape,  round_up(shape.x.input, run), lead_of(shape.x),      a.data,
+                b.data, call.outputs[0].data,         shape.whole_epilogue()};
+  if (shape.spare_channels) clear_channels(call, shape.volume_channels());
   const int run_bytes = run * size_of(a.type);
   if (shape.x.stride == 1 && shape.y.stride == 1 && maps.pitch == shape.x.input &&
       a.aligned(run_bytes) && b.aligned(run_bytes))

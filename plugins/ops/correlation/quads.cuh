@@ -18,7 +18,7 @@ struct QuadMaps : Pointwise {
   int lead;
   const void *a, *b;
   void* output;
-  float float_scale;
+  Epilogue finish;
 
   __device__ int pitched_plane() const { return y.input * pitch; }
 
@@ -37,7 +37,8 @@ struct QuadMaps : Pointwise {
 // In these three, `run` is a multiple of 4: the pixels that a kernel reads at once.
 // The call's shape if it can be read so, whatever its step along x.
 std::optional<Pointwise> quad_shape(const Call& call, int run = kQuad);
-// The inputs themselves where they are aligned, else copies made in the workspace.
+// The inputs themselves where they are aligned, else copies made in the workspace. It also clears
+// the output's spare channels.
 QuadMaps prepare_quads(const Call& call, int run = kQuad);
 size_t padded_bytes(const Call& call, int run);
 

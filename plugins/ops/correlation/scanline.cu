@@ -68,8 +68,7 @@ struct Item {
   }
 
   __device__ void store(T* first, int v, float (&sums)[kQuad]) const {
-#pragma unroll
-    for (float& sum : sums) sum *= maps.float_scale;
+    maps.finish.scale_and_make_leaky(sums);
     if (within(first_v + v, end_v))
       store_run<kQuad>(first + v * maps.output_plane(), maps.x.input - x, sums);
   }

@@ -112,12 +112,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
 #pragma unroll
       for (int c = 0; c < kChannels; ++c)
         sums[shift][i] += a[c][i] * (i < shift ? left : right)[c][(i - shift + kQuad) % kQuad];
-      sums[shift][i] *= maps.float_scale;
     }
     load(maps.b, column -= kQuad, next);
 #pragma unroll
-    for (const auto& quad : sums)
+    for (auto& quad : sums) {
+      maps.finish.scale_and_make_leaky(quad);
       writer.write_next(pack<kQuad, T>(quad), within(v++, maps.x.shifts));
+    }
   };
   while (v < maps.x.shifts) {
     step(even, odd);

@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, 2)
         values[x] = sums[p][x / 4][c][i + x % 2][x / 2 % 2 * 2 + run] + target.bias;
       if ((corner | target.offset) >= 0)
         __stcs(reinterpret_cast<uint4*>(output + (corner + target.offset)),
-               pack_activated<T>(values, shape.activation));
+               pack_activated<T>(values, shape.epilogue));
     }
   }
 }
@@ -140,7 +140,7 @@ constexpr size_t kSharedBytes = kBuffers * std::max(sizeof(Stage<float>), sizeof
                                 kColumns / 2 * sizeof(Target) + kPixels / 2 * sizeof(int);
 
 bool applies(const Call& call) {
-  const Convolution shape = geometry(call);
+  const auto& shape = call.geometry<Convolution>();
   const Window& window = shape.window;
   const int vector = 16 / size_of(call.type());
   const auto is_tiled = [](const Axis& axis) {
@@ -157,7 +157,7 @@ bool applies(const Call& call) {
 }
 
 void run(const Call& call) {
-  const Convolution shape = geometry(call);
+  const auto& shape = call.geometry<Convolution>();
   const int taps = shape.window.taps, columns = shape.out_channels * taps;
   const Tiling tiling{columns, taps, ceil_div(columns, kColumns),
                       ceil_div(int(shape.window.inputs), kPixels), shape.groups};

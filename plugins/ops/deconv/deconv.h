@@ -1,13 +1,11 @@
 #pragma once
 
-#include "ops/common/flat_convolution.h"
+#include "ops/convolution/flat_convolution.h"
 
 namespace trt_plugins::deconv {
 
-Convolution geometry(const Call& call);
-
 template <class T>
-using Plain = PlainConvolution<T, true, geometry>;
+using Plain = PlainConvolution<T, true>;
 
 extern const Kernel kCudaDepthwise, kCudaBlocksMma, kCudaFewOutputsMma, kCudaPlain;
 

@@ -44,7 +44,7 @@ bool with_square(const Window& window, Body body) {
 // is.
 template <class T, class S, bool kAligned>
 __global__ void __launch_bounds__(kThreads)
-    upsample(Axis along_y, Axis along_x, Items items, Activation activation,
+    upsample(Axis along_y, Axis along_x, Items items, Epilogue epilogue,
              ConvolutionBuffers<T> buffers) {
   constexpr int kColumns = kPerVector<T>, kUnder = kColumns / S::kStride,
                 kTaps = S::kKernel * S::kKernel;
@@ -94,11 +94,11 @@ __global__ void __launch_bounds__(kThreads)
         for (int x = 0; x < S::inputs(kColumns); ++x)
           if (within(S::tap(row, y), S::kKernel) && within(S::tap(column, x), S::kKernel))
             sum += float(loaded[y][x]) * weights[S::tap(row, y) * S::kKernel + S::tap(column, x)];
-      sums[column] = kAligned ? sum : activate(sum, activation);
+      sums[column] = kAligned ? sum : epilogue.activate(sum);
     }
     if (top + row >= along_y.output) return;
     if constexpr (kAligned)
-      __stcs(reinterpret_cast<uint4*>(to), pack_activated<T>(sums, activation));
+      __stcs(reinterpret_cast<uint4*>(to), pack_activated<T>(sums, epilogue));
     else
       store_run<kColumns>(to, along_x.output - left, sums);
   }
@@ -110,14 +110,14 @@ int64_t count_items(const Call& call, const Convolution& shape) {
 }
 
 bool applies(const Call& call) {
-  const Convolution shape = geometry(call);
+  const auto& shape = call.geometry<Convolution>();
   return shape.window.rank == 2 && shape.in_channels == 1 && shape.out_channels == 1 &&
          shape.window.outputs < kMaxTunedOffset && count_items(call, shape) < kMaxTunedOffset &&
          with_square(shape.window, [](auto) {});
 }
 
 void run(const Call& call) {
-  const Convolution shape = geometry(call);
+  const auto& shape = call.geometry<Convolution>();
   const Axis &y = shape.window.y(), &x = shape.window.x();
   const int columns = 16 / size_of(call.type());
   const bool aligned = x.output % columns == 0 && x.output <= x.input * x.stride &&
@@ -129,7 +129,7 @@ void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     with_square(shape.window, [&]<class S>(S) {
       launch(aligned ? upsample<T, S, true> : upsample<T, S, false>, call,
-             {ceil_div(items.count, kThreads), kThreads}, y, x, items, shape.activation,
+             {ceil_div(items.count, kThreads), kThreads}, y, x, items, shape.epilogue,
              ConvolutionBuffers<T>(call));
     });
   });

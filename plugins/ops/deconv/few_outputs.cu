@@ -120,7 +120,7 @@ __device__ __forceinline__ void add_products(const Plan& plan, const Convolution
 #pragma unroll
         for (int back = 0; back < kMostTaps; ++back)
           if (meets[back]) sum += product[back * to_next_tap];
-        *advanced(to, 1, row) = T(activate(sum, plan.activation));
+        *advanced(to, 1, row) = T(plan.epilogue.activate(sum));
         total += sum;
       }
     }
@@ -243,12 +243,12 @@ double needed_bytes(const Call& call, const Convolution& shape) {
 }
 
 size_t workspace(const Call& call) {
-  const Convolution shape = geometry(call);
+  const auto& shape = call.geometry<Convolution>();
   return has_few_outputs(shape) ? std::min(needed_bytes(call, shape), call.workspace_limit()) : 0;
 }
 
 bool applies(const Call& call) {
-  const Convolution shape = geometry(call);
+  const auto& shape = call.geometry<Convolution>();
   const Axis &y = shape.window.y(), &x = shape.window.x();
   return has_tensor_cores(call) && has_few_outputs(shape) && y.pad >= 0 && x.pad >= 0 &&
          double(shape.batch) * (y.output + 2.0 * y.stride + y.input + y.pad) *
@@ -259,7 +259,7 @@ bool applies(const Call& call) {
 }
 
 void run(const Call& call) {
-  const Plan plan(geometry(call), size_of(call.type()));
+  const Plan plan(call.geometry<Convolution>(), size_of(call.type()));
   const Axis &y = plan.window.y(), &x = plan.window.x();
   with_feature_type(call, [&]<class T>(T) {
     const ConvolutionBuffers<T> buffers(call);

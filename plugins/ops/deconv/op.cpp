@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "ops/common/cpu.h"
+#include "ops/common/transposed.h"
 #include "ops/deconv/deconv.h"
 
 namespace trt_plugins::deconv {
@@ -37,14 +38,14 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
   return {y};
 }
 
-}  // namespace
-
-Convolution geometry(const Call& call) {
+std::any geometry(const Call& call) {
   const Tensor &x = call.inputs[0], &weight = call.inputs[1];
   return make_convolution(call, true, [&](int axis) {
     return spread(call.attributes, axis, x.rank - 2, x[2 + axis], weight[2 + axis]).pad;
   });
 }
+
+}  // namespace
 
 std::vector<Op> describe() {
   return {{.name = "Deconv",
@@ -53,9 +54,10 @@ std::vector<Op> describe() {
            .inputs = convolution_inputs(kMaxAxes),
            .outputs = {{"y"}},
            .shape_rule = shape_rule,
-           .cpu = {&kFlatCpu<geometry>, &kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma,
-                                &kFlatCuda<geometry>, &kCudaPlain)}};
+           .geometry = geometry,
+           .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
+           .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma, &kFlatCuda,
+                                &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::deconv

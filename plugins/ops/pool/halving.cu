@@ -22,7 +22,7 @@ struct Halve : Plain<T> {
     const int top = take(plane, ceil_div(along_y.output, kRows)) * kRows;
     const int windows = along_x.output - left, rows = along_y.output - top;
     const int corner = 2 * (top * along_x.input + left);
-    const T* from = this->x + plane * this->window.inputs + corner;
+    const T* from = this->x.data + plane * this->window.inputs + corner;
     // Every load comes before the first conversion, which waits for its load.
     using Run = Word<2 * kWindows * sizeof(T)>;
     T values[2 * kRows][2 * kWindows];
@@ -58,9 +58,9 @@ struct Halve : Plain<T> {
         indices[at] = this->index_base(plane) + (corner + 2 * (row * along_x.input + at) + where);
       }
       const int64_t offset = plane * this->window.outputs + (top + row) * along_x.output + left;
-      store_run<kWindows>(this->y + offset, windows, results);
-      if (!this->indices) continue;
-      int64_t* to = this->indices + offset;
+      store_run<kWindows>(this->y.data + offset, windows, results);
+      if (!this->indices.data) continue;
+      int64_t* to = this->indices.data + offset;
       if (windows >= kWindows && is_aligned<kWindows>(to)) {
         *reinterpret_cast<uint4*>(to) = bits_as<uint4>(indices);
       } else {
@@ -82,7 +82,7 @@ void run(const Call& call) {
 }
 
 bool applies(const Call& call) {
-  const Geometry shape(call);
+  const auto& shape = call.geometry<Geometry>();
   const auto halves = [](const Axis& axis) {
     return axis.kernel == 2 && axis.stride == 2 && axis.dilation == 1 && axis.pad == 0 &&
            axis.output <= axis.input / 2;

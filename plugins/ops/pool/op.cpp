@@ -1,5 +1,6 @@
 #include "core/error.h"
 #include "ops/common/cpu.h"
+#include "ops/common/transposed.h"
 #include "ops/pool/pool.h"
 
 namespace trt_plugins::pool {
@@ -26,31 +27,33 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
   return {y, y};
 }
 
-}  // namespace
-
-Geometry::Geometry(const Call& call)
-    : planes(call.inputs[0][0] * call.inputs[0][1]),
-      divisor(call.attributes.integer("divisor")),
-      mode(call.attributes.choice<Mode>("mode")),
-      scope(call.attributes.choice<IndexScope>("index_scope")),
-      count_include_pad(call.attributes.integer("count_include_pad")) {
+std::any geometry(const Call& call) {
   const Attributes& attributes = call.attributes;
+  Geometry shape{.planes = call.inputs[0][0] * call.inputs[0][1],
+                 .divisor = attributes.integer("divisor"),
+                 .mode = attributes.choice<Mode>("mode"),
+                 .scope = attributes.choice<IndexScope>("index_scope"),
+                 .count_include_pad = attributes.integer("count_include_pad") != 0};
   const Tensor& x = call.inputs[0];
   const int rank = x.rank - 2;
-  window = make_window(attributes, x, call.outputs[0], attributes.list("kernel_shape", rank).data(),
-                       [&](int axis) { return sizes_of(attributes, axis, rank, x[2 + axis]).pad; });
+  shape.window =
+      make_window(attributes, x, call.outputs[0], attributes.list("kernel_shape", rank).data(),
+                  [&](int axis) { return sizes_of(attributes, axis, rank, x[2 + axis]).pad; });
   const auto auto_pad = attributes.choice<AutoPad>("auto_pad");
   const IntList pads = attributes.list("pads", 2 * rank),
                 centered = attributes.list("centered", rank);
   for (int at = 0; at < rank; ++at) {
-    Axis& axis = padded[kMaxAxes - rank + at] = window.axes[kMaxAxes - rank + at];
+    Axis& axis = shape.padded[kMaxAxes - rank + at] = shape.window.axes[kMaxAxes - rank + at];
     const bool every_window_fits =
         centered[at] || auto_pad == AutoPad::SameUpper || auto_pad == AutoPad::SameLower;
     const int64_t size = int64_t{axis.input} + axis.pad + std::max<int64_t>(pads[rank + at], 0);
     axis.input = every_window_fits ? kMaxSize : clamp(size, 0, kMaxSize);
     axis.pad = 0;
   }
+  return shape;
 }
+
+}  // namespace
 
 std::vector<Op> describe() {
   return {{.name = "PoolND",
@@ -67,8 +70,9 @@ std::vector<Op> describe() {
                         .presence = Presence::Optional,
                         .enabled_by = "with_indices"}},
            .shape_rule = shape_rule,
+           .geometry = geometry,
            .cpu = {&kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kCudaHalving, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaHalving, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::pool

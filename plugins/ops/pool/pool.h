@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/common/index_scope.h"
+#include "ops/common/map.h"
 #include "ops/common/window.h"
 
 namespace trt_plugins::pool {
@@ -16,8 +17,6 @@ struct Geometry {
   IndexScope scope;
   bool count_include_pad;
 
-  explicit Geometry(const Call& call);
-
   HOST_DEVICE int64_t index_base(int64_t plane) const {
     return scope == IndexScope::Tensor ? plane * window.inputs : 0;
   }
@@ -31,41 +30,42 @@ HOST_DEVICE bool replaces(Real value, Real best) {
 
 template <class T>
 struct Plain : Geometry {
-  const T* x;
-  T* y;
-  int64_t* indices;
+  Map<const T> x;
+  Map<T> y;
+  Map<int64_t> indices;
   int64_t count;
 
   explicit Plain(const Call& call)
-      : Geometry(call),
-        x(call.inputs[0].as<T>()),
-        y(call.outputs[0].as<T>()),
-        indices(call.outputs.size() > 1 ? call.outputs[1].as<int64_t>() : nullptr),
+      : Geometry(call.geometry<Geometry>()),
+        x(call.inputs[0]),
+        y(call.outputs[0]),
+        indices(call.outputs.size() > 1 ? Map<int64_t>(call.outputs[1]) : Map<int64_t>()),
         count(call.outputs[0].count()) {}
 
-  HOST_DEVICE void operator()(int64_t index) const {
-    const int64_t plane = index / window.outputs, position = index - plane * window.outputs;
-    const T* values = x + plane * window.inputs;
+  HOST_DEVICE void operator()(int64_t number) const {
+    const Cell cell = y.cell(number);
+    const int64_t plane = cell.sample * y.channels + cell.channel, position = cell.pixel;
+    const T* values = x.data + x.offset(cell.sample, cell.channel, 0);
     if (mode == Mode::Average) {
-      y[index] = T(average(values, position));
+      y[cell] = T(average(values, position));
       return;
     }
     Sum<T> best = -INFINITY;
     int64_t where = -1;
     window.for_each_tap<false>(position, [&](int64_t input, int64_t) {
-      if (where >= 0 && !replaces(widen(values[input]), best)) return;
-      best = widen(values[input]);
+      if (where >= 0 && !replaces(widen(values[input * x.pixel_step]), best)) return;
+      best = widen(values[input * x.pixel_step]);
       where = input;
     });
-    y[index] = T(best);
-    if (indices) indices[index] = where < 0 ? -1 : index_base(plane) + where;
+    y[cell] = T(best);
+    if (indices.data) indices[cell] = where < 0 ? -1 : index_base(plane) + where;
   }
 
   HOST_DEVICE Sum<T> average(const T* values, int64_t position) const {
     Sum<T> sum = 0;
     int64_t cells = 0;
     window.for_each_tap<false>(position, [&](int64_t input, int64_t) {
-      sum += widen(values[input]);
+      sum += widen(values[input * x.pixel_step]);
       ++cells;
     });
     if (cells == 0) return 0;

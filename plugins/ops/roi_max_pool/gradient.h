@@ -26,7 +26,7 @@ struct BinGradient : Geometry {
     const int64_t box = take(index, box_count), first = index * kChannels, sample = sample_of(box);
     if (sample < 0) return;
     const int64_t start = (sample * channels + first) * plane(), taken = channels - first;
-    const Maxima<T, kChannels, Offset> maxima(*this, x + start, taken, box, bin);
+    const Maxima<T, kChannels, Offset> maxima(*this, x + start, plane(), 1, taken, box, bin);
     for (int c = 0; c < kChannels; ++c)
       if (c < taken && maxima.offsets[c] >= 0)
         accumulate(result + start + c * plane() + maxima.offsets[c],

@@ -1,5 +1,6 @@
 #include "ops/common/cpu.h"
 #include "ops/common/gradient.h"
+#include "ops/common/transposed.h"
 #include "ops/roi_max_pool/gradient.h"
 
 namespace trt_plugins::roi_max_pool {
@@ -20,11 +21,11 @@ std::vector<Op> describe() {
       .attributes = {list_attribute("pooled_shape", kRequired, 1, 4096),
                      float_attribute("spatial_scale", 1, 1e-9, 1e9),
                      choice_attribute("convention", {"torchvision", "mmcv", "cntk_relative"})},
-      .inputs = {{"x", 4, 4}, {"boxes", 2, 2, Role::Coordinates}},
+      .inputs = {{"x", 4, 4}, always_row_major({"boxes", 2, 2, Role::Coordinates})},
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
-      .cpu = {&kCpuStaged, &kPlainCpu<Plain>},
-      .cuda = CUDA_KERNELS(&kCudaStaged, &kCudaPlain)};
+      .cpu = {&kCpuStaged, &kCpuTransposed, &kPlainCpu<Plain>},
+      .cuda = CUDA_KERNELS(&kCudaStaged, &kCudaTransposed, &kCudaPlain)};
   return {forward, gradient_of(forward, "RoiMaxPoolGradient", gradient_rule<shape_rule, 0>,
                                Role::Sums, {&kScatterCpu<Gradient>},
                                CUDA_KERNELS(&kCudaNarrowGradient, &kCudaGradient))};

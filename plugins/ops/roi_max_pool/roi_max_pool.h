@@ -2,7 +2,7 @@
 
 #include <cfloat>
 
-#include "ops/common/element.h"
+#include "ops/common/map.h"
 
 namespace trt_plugins::roi_max_pool {
 
@@ -71,14 +71,15 @@ struct Geometry {
   }
 };
 
-// The first maximum of one bin in each of `taken` planes, at most kCount. As in torchvision, NaN is
-// skipped and the search starts at -FLT_MAX.
+// The first maximum of one bin in each of `taken` channels, at most kCount, and the pixel that has
+// it. As in torchvision, NaN is skipped and the search starts at -FLT_MAX.
 template <class T, int kCount, class Offset = int64_t>
 struct Maxima {
   Sum<T> values[kCount];
   Offset offsets[kCount];
 
-  HOST_DEVICE Maxima(const Geometry& shape, const T* planes, int64_t taken, int64_t box, int bin) {
+  HOST_DEVICE Maxima(const Geometry& shape, const T* first, int64_t channel_step, Offset pixel_step,
+                     int64_t taken, int64_t box, int bin) {
     const Span rows = shape.rows(box, bin / shape.bins_x),
                columns = shape.columns(box, bin % shape.bins_x);
     for (int c = 0; c < kCount; ++c) {
@@ -86,13 +87,12 @@ struct Maxima {
       offsets[c] = -1;
     }
     const T* channel_planes[kCount];
-    for (int c = 0; c < kCount; ++c)
-      channel_planes[c] = planes + (c < taken ? c : 0) * shape.plane();
+    for (int c = 0; c < kCount; ++c) channel_planes[c] = first + (c < taken ? c : 0) * channel_step;
     for (Offset y = rows.begin; y < rows.end; ++y) {
       NO_UNROLL
       for (Offset at = y * shape.width + columns.begin; at < y * shape.width + columns.end; ++at)
         for (int c = 0; c < kCount; ++c) {
-          const Sum<T> value = widen(channel_planes[c][at]);
+          const Sum<T> value = widen(channel_planes[c][at * pixel_step]);
           offsets[c] = value > values[c] ? at : offsets[c];
           values[c] = value > values[c] ? value : values[c];
         }
@@ -104,14 +104,14 @@ struct Maxima {
 template <class T>
 struct Plain : Geometry {
   static constexpr int64_t kChannels = 8;
-  const T* x;
-  T* output;
+  Map<const T> x;
+  Map<T> output;
   int64_t count;
 
   explicit Plain(const Call& call)
       : Geometry(call),
-        x(call.inputs[0].as<T>()),
-        output(call.outputs[0].as<T>()),
+        x(call.inputs[0]),
+        output(call.outputs[0]),
         count(ceil_div(channels, kChannels) * box_count * bins()) {}
 
   HOST_DEVICE void operator()(int64_t box) const {
@@ -119,15 +119,14 @@ struct Plain : Geometry {
     const int64_t first = take(box, ceil_div(channels, kChannels)) * kChannels;
     const int64_t sample = sample_of(box);
     const int64_t taken = channels - first;
-    T* to = output + (box * channels + first) * bins() + bin;
     if (sample < 0) {
-      for (int c = 0; c < kChannels && c < taken; ++c) to[c * bins()] = T(0.0f);
+      for (int c = 0; c < kChannels && c < taken; ++c) output(box, first + c, bin) = T(0.0f);
       return;
     }
-    const Maxima<T, kChannels> maxima(*this, x + (sample * channels + first) * plane(), taken, box,
-                                      bin);
+    const Maxima<T, kChannels> maxima(*this, x.data + x.offset(sample, first, 0), x.channel_step,
+                                      x.pixel_step, taken, box, bin);
     for (int c = 0; c < kChannels; ++c)
-      if (c < taken) to[c * bins()] = T(maxima.values[c]);
+      if (c < taken) output(box, first + c, bin) = T(maxima.values[c]);
   }
 };
 

@@ -25,7 +25,7 @@ struct Claims : Geometry {
 
 template <class T>
 __global__ void __launch_bounds__(kClaimThreads)
-    resolve(Claims shape, const T* x, const int64_t* indices, T* y, unsigned* claims,
+    resolve(Claims shape, Map<const T> x, Map<const int64_t> indices, Map<T> y, unsigned* claims,
             const bool* flags) {
   // Positions are claimed in 32 bits, so a larger region takes its sources in batches.
   constexpr int64_t kBatch = UINT32_MAX;
@@ -40,13 +40,14 @@ __global__ void __launch_bounds__(kClaimThreads)
         for (int64_t at = threadIdx.x; at < targets; at += kClaimThreads) claims[at] = 0;
         __syncthreads();
         for (int64_t at = threadIdx.x; at < sources; at += kClaimThreads)
-          if (const int64_t target = indices[source + at];
+          if (const int64_t target = indices.row_major(source + at);
               target >= first && target - first < targets)
             atomicMax(claims + (target - first), at + 1);
         __syncthreads();
         for (int64_t at = threadIdx.x; at < targets; at += kClaimThreads)
           if (const unsigned claim = __ldcg(claims + at); claim || batch == 0)
-            y[region * shape.targets + first + at] = claim ? x[source + claim - 1] : T(0.0f);
+            y.row_major(region * shape.targets + first + at) =
+                claim ? x.row_major(source + claim - 1) : T(0.0f);
       }
   }
 }
@@ -54,10 +55,11 @@ __global__ void __launch_bounds__(kClaimThreads)
 void resolve_regions(const Call& call, const bool* flags) {
   const Claims shape(call);
   with_feature_type(call, [&]<class T>(T) {
-    launch(resolve<T>, call, {shape.blocks, kClaimThreads}, shape, call.inputs[0].as<T>(),
-           call.inputs[1].as<int64_t>(), call.outputs[0].as<T>(),
+    launch(resolve<T>, call, {shape.blocks, kClaimThreads}, shape, Map<const T>(call.inputs[0]),
+           Map<const int64_t>(call.inputs[1]), Map<T>(call.outputs[0]),
            static_cast<unsigned*>(call.launch.workspace), flags);
   });
+  clear_padding(call);
 }
 
 template <class T>

@@ -1,4 +1,5 @@
 #include "ops/common/cpu.h"
+#include "ops/common/transposed.h"
 #include "ops/unpool/unpool.h"
 
 namespace trt_plugins::unpool {
@@ -25,17 +26,21 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
 template <class T>
 void scatter(const Call& call) {
   const Geometry shape(call);
+  const Map<const T> x(call.inputs[0]);
+  const Map<const int64_t> indices(call.inputs[1]);
+  const Map<T> y(call.outputs[0]);
   parallel_ranges(
       call, shape.regions, shape.sources + shape.targets, [&](int64_t begin, int64_t end) {
         for (int64_t region = begin; region < end; ++region) {
-          const T* x = call.inputs[0].as<T>() + region * shape.sources;
-          const int64_t* indices = call.inputs[1].as<int64_t>() + region * shape.sources;
-          T* y = call.outputs[0].as<T>() + region * shape.targets;
-          std::fill_n(y, shape.targets, T{});
-          for (int64_t at = 0; at < shape.sources; ++at)
-            if (within(indices[at], shape.targets)) y[indices[at]] = x[at];
+          const int64_t first_source = region * shape.sources,
+                        first_target = region * shape.targets;
+          for (int64_t at = 0; at < shape.targets; ++at) y.row_major(first_target + at) = T{};
+          for (int64_t at = first_source; at < first_source + shape.sources; ++at)
+            if (const int64_t target = indices.row_major(at); within(target, shape.targets))
+              y.row_major(first_target + target) = x.row_major(at);
         }
       });
+  clear_padding_on_cpu(call);
 }
 
 constexpr Kernel kCpuPlain{"plain", [](const Call& call) {
@@ -46,17 +51,19 @@ constexpr Kernel kCpuPlain{"plain", [](const Call& call) {
 }  // namespace
 
 std::vector<Op> describe() {
-  return {{.name = "UnpoolND",
-           .attributes = {list_attribute("kernel_shape", kRequired, 1, kMaxExtent),
-                          list_attribute("strides", 1, 1, kMaxExtent),
-                          list_attribute("pads", 0, -kMaxPad, kMaxPad), index_scope_attribute()},
-           .inputs = {{"x", 3, kMaxRank},
-                      {"indices", 3, kMaxRank, Role::Indices},
-                      {"like", 3, kMaxRank, Role::Features, Presence::Optional}},
-           .outputs = {{"y"}},
-           .shape_rule = shape_rule,
-           .cpu = {&kCpuPlain},
-           .cuda = CUDA_KERNELS(&kCudaDoubling, &kCudaPlain)}};
+  return {
+      {.name = "UnpoolND",
+       .attributes = {list_attribute("kernel_shape", kRequired, 1, kMaxExtent),
+                      list_attribute("strides", 1, 1, kMaxExtent),
+                      list_attribute("pads", 0, -kMaxPad, kMaxPad), index_scope_attribute()},
+       .inputs =
+           {{"x", 3, kMaxRank},
+            {"indices", 3, kMaxRank, Role::Indices},
+            {.name = "like", .least_rank = 3, .presence = Presence::Optional, .is_read = false}},
+       .outputs = {{"y"}},
+       .shape_rule = shape_rule,
+       .cpu = {&kCpuTransposed, &kCpuPlain},
+       .cuda = CUDA_KERNELS(&kCudaDoubling, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::unpool

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from trt_plugins import native
 from trt_plugins.errors import PluginError
 from trt_plugins.onnx import graphs, inference, opsets
 from trt_plugins.onnx.builder import Builder
@@ -29,6 +30,8 @@ def _expand(node: ir.Node, builder: Builder) -> None:
     refusal, inputs = f"{graphs.label(node)} has no portable form", graphs.inputs_of(node)
     if node.op_type not in _FORMS:
         raise PluginError(f"{refusal}: it is not an op of ONNX files")
+    if native.Node(node.op_type, graphs.attributes_of(node)).version(len(inputs)) > 1:
+        raise PluginError(f"{refusal}: it uses what version 2 added")
     if unknown := [value for value in inputs if not graphs.tensor_type(value)]:
         raise PluginError(f"{refusal}: the file gives no type and rank for '{unknown[0].name}'")
     try:

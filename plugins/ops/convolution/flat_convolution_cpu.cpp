@@ -1,7 +1,7 @@
 // A flat convolution on the CPU. Each task packs the runs of the frame that its positions read, and
 // multiplies them by 4 rows of weights at a time, a few vectors of positions wide.
-#include "ops/common/flat_convolution.h"
 #include "ops/common/simd.h"
+#include "ops/convolution/flat_convolution.h"
 
 namespace trt_plugins {
 namespace {
@@ -141,12 +141,12 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
                 int pitch) {
   const int step = shape.flat[kMaxAxes - 1].out_phases,
             rows = std::min(kRows, shape.rows - first_row);
-  const Activation activation = shape.activation;
+  const Epilogue epilogue = shape.epilogue;
   for (int row = 0; row < rows; ++row) {
     const float bias =
         buffers.bias_of(group * shape.out_channels + (first_row + row) / shape.out_phases);
     float* values = results + row * pitch;
-    for (int at = 0; at < pitch; ++at) values[at] = activate(values[at] + bias, activation);
+    for (int at = 0; at < pitch; ++at) values[at] = epilogue.activate(values[at] + bias);
   }
   // At stride 2, two rows are the even and odd outputs of one line, and are written together.
   for (int row = 0; row < rows; row += step == 2 ? 2 : 1) {
@@ -174,11 +174,9 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
   }
 }
 
-}  // namespace
-
-bool flat_cpu_applies(const Convolution& convolution) {
+bool applies(const Call& call) {
   constexpr int kMostPackedPerPosition = 1 << 20;
-  const auto shape = FlatConvolution::of(convolution);
+  const auto shape = FlatConvolution::of(call.geometry<Convolution>());
   if (!shape) return false;
   const Window& window = shape->window;
   const double useful =
@@ -188,8 +186,8 @@ bool flat_cpu_applies(const Convolution& convolution) {
          int64_t{shape->taps} * shape->depth <= kMostPackedPerPosition;
 }
 
-void run_flat_on_cpu(const Call& call, const Convolution& convolution) {
-  const FlatConvolution shape = *FlatConvolution::of(convolution);
+void run(const Call& call) {
+  const FlatConvolution shape = *FlatConvolution::of(call.geometry<Convolution>());
   const ConvolutionBuffers<float> buffers(call);
   const std::unique_ptr<float[]> weights = pack_weights(call, shape, buffers.weight);
   const int64_t bytes_per_tile = int64_t{Runs(shape, kTile).line} * shape.depth * sizeof(float);
@@ -222,5 +220,9 @@ void run_flat_on_cpu(const Call& call, const Convolution& convolution) {
                 }
               });
 }
+
+}  // namespace
+
+const Kernel kFlatCpu{"flat", run, applies};
 
 }  // namespace trt_plugins

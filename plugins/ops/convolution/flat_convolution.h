@@ -9,7 +9,7 @@
 
 #include <optional>
 
-#include "ops/common/convolution.h"
+#include "ops/convolution/convolution.h"
 
 namespace trt_plugins {
 
@@ -132,20 +132,6 @@ struct FlatWeights {
 FlatWeights flat_weights(const Convolution& convolution);
 
 // The kernels built on this form. CPU in flat_convolution_cpu.cpp, CUDA in flat_convolution.cu.
-bool flat_cpu_applies(const Convolution& convolution);
-void run_flat_on_cpu(const Call& call, const Convolution& convolution);
-bool flat_cuda_applies(const Call& call, const Convolution& convolution);
-size_t flat_cuda_workspace(const Call& call, const Convolution& convolution);
-void run_flat_on_cuda(const Call& call, const Convolution& convolution);
-
-template <Convolution (*kGeometry)(const Call&)>
-constexpr Kernel kFlatCpu{"flat", [](const Call& call) { run_flat_on_cpu(call, kGeometry(call)); },
-                          [](const Call& call) { return flat_cpu_applies(kGeometry(call)); }};
-
-template <Convolution (*kGeometry)(const Call&)>
-constexpr Kernel kFlatCuda{
-    "flat", [](const Call& call) { run_flat_on_cuda(call, kGeometry(call)); },
-    [](const Call& call) { return flat_cuda_applies(call, kGeometry(call)); },
-    [](const Call& call) { return flat_cuda_workspace(call, kGeometry(call)); }};
+extern const Kernel kFlatCpu, kFlatCuda;
 
 }  // namespace trt_plugins

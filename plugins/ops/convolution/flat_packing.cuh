@@ -7,8 +7,8 @@
 // for a stage is then a few contiguous runs, and a tap is an offset into them.
 #pragma once
 
-#include "ops/common/flat_convolution.h"
 #include "ops/common/matrix.cuh"
+#include "ops/convolution/flat_convolution.h"
 
 namespace trt_plugins {
 

@@ -1,4 +1,4 @@
-#include "ops/common/flat_convolution.h"
+#include "ops/convolution/flat_convolution.h"
 
 #include <algorithm>
 

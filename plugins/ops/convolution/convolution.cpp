@@ -1,19 +1,31 @@
-#include "ops/common/convolution.h"
+#include "ops/convolution/convolution.h"
 
 namespace trt_plugins {
+namespace {
+
+enum class Activation { None, Relu, Relu6 };
+
+Epilogue epilogue_of(const Attributes& attributes) {
+  const auto activation = attributes.choice<Activation>("activation");
+  return {.slope = attributes.real("negative_slope"),
+          .low = activation == Activation::None ? -INFINITY : 0,
+          .high = activation == Activation::Relu6 ? 6 : INFINITY};
+}
+
+}  // namespace
 
 std::vector<AttributeSpec> convolution_attributes(std::vector<AttributeSpec> more) {
-  more.insert(
-      more.end(),
-      {list_attribute("kernel_shape", 1, 1, kMaxSize), int_attribute("group", 1, 1, kMaxGroups),
-       choice_attribute("activation", {"none", "relu", "relu6"}), flag_attribute("allow_tf32")});
+  more.insert(more.end(), {list_attribute("kernel_shape", 1, 1, kMaxSize),
+                           int_attribute("group", 1, 1, kMaxGroups),
+                           choice_attribute("activation", {"none", "relu", "relu6"}),
+                           flag_attribute("allow_tf32"), negative_slope_attribute()});
   return window_attributes(std::move(more));
 }
 
 std::vector<Port> convolution_inputs(int most_axes) {
   return {{"x", 3, 2 + most_axes},
-          {"weight", 3, 2 + most_axes},
-          {"bias", 1, 1, Role::Features, Presence::Optional}};
+          always_row_major({"weight", 3, 2 + most_axes}),
+          always_row_major({"bias", 1, 1, Role::Features, Presence::Optional})};
 }
 
 void check_convolution(const Attributes& attributes, std::span<const Shape> inputs,
@@ -39,7 +51,7 @@ Convolution make_convolution(const Call& call, bool transposed,
           groups,
           int(x[1] / groups),
           int(y[1] / groups),
-          call.attributes.choice<Activation>("activation")};
+          epilogue_of(call.attributes)};
 }
 
 }  // namespace trt_plugins

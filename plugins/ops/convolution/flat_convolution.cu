@@ -1,9 +1,9 @@
 // A flat convolution as a matrix product. A block takes 16 or 64 rows at 256 positions, a warp 64
 // of the positions. Results pass through shared memory, where a transposed convolution's phases are
 // interleaved again, so that a warp's stores are contiguous.
-#include "ops/common/flat_packing.cuh"
-#include "ops/common/flat_product.cuh"
 #include "ops/common/warpgroup.cuh"
+#include "ops/convolution/flat_packing.cuh"
+#include "ops/convolution/flat_product.cuh"
 
 namespace trt_plugins {
 namespace {
@@ -173,8 +173,8 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
 #pragma unroll
       for (int at = 0; at < kPositionTiles; ++at) {
         const float* pair = sums[tile][at] + 2 * half;
-        const float values[] = {activate(pair[0] + bias, shape.activation),
-                                activate(pair[1] + bias, shape.activation)};
+        const float values[] = {shape.epilogue.activate(pair[0] + bias),
+                                shape.epilogue.activate(pair[1] + bias)};
         has_nan |= isnan(values[0]) || isnan(values[1]);
         *reinterpret_cast<Word<2 * sizeof(T)>*>(results + row * kResultPitch +
                                                 at * kMatrixPositions + lane % 4 * 2) =
@@ -210,10 +210,20 @@ struct PackedSizes {
   }
 };
 
+size_t workspace(const Call& call) {
+  const auto& convolution = call.geometry<Convolution>();
+  if (convolution.in_channels == 1 && convolution.out_channels == 1 && convolution.groups > 1)
+    return 0;
+  const PackedSizes bytes(call, convolution);
+  return std::min(
+      bytes.weights + bytes.per_position * (flat_frame_bound(convolution) + 2 * kPositions),
+      call.workspace_limit());
+}
+
 // How many positions one pass can compute, in whole blocks.
 int64_t positions_per_pass(const Call& call, const FlatConvolution& shape) {
   const PackedSizes bytes(call, shape);
-  const double room = (flat_cuda_workspace(call, shape) - bytes.weights) / bytes.per_position;
+  const double room = (workspace(call) - bytes.weights) / bytes.per_position;
   return (std::max<int64_t>(room - round_up(shape.reach, kMatrixPositions), 0)) / kPositions *
          kPositions;
 }
@@ -246,25 +256,14 @@ Staging choose_staging(const FlatConvolution& shape, Packing& packing, bool alon
   return best;
 }
 
-}  // namespace
-
-size_t flat_cuda_workspace(const Call& call, const Convolution& convolution) {
-  if (convolution.in_channels == 1 && convolution.out_channels == 1 && convolution.groups > 1)
-    return 0;
-  const PackedSizes bytes(call, convolution);
-  return std::min(
-      bytes.weights + bytes.per_position * (flat_frame_bound(convolution) + 2 * kPositions),
-      call.workspace_limit());
-}
-
-bool flat_cuda_applies(const Call& call, const Convolution& convolution) {
-  const auto shape = FlatConvolution::of(convolution);
+bool applies(const Call& call) {
+  const auto shape = FlatConvolution::of(call.geometry<Convolution>());
   return shape && PackedSizes(call, *shape).weights / sizeof(uint4) < kMaxTunedOffset &&
          kMostPasses * positions_per_pass(call, *shape) >= shape->length;
 }
 
-void run_flat_on_cuda(const Call& call, const Convolution& convolution) {
-  const FlatConvolution shape = *FlatConvolution::of(convolution);
+void run(const Call& call) {
+  const FlatConvolution shape = *FlatConvolution::of(call.geometry<Convolution>());
   with_feature_type(call, [&]<class T>(T) {
     const int64_t passes = ceil_div(shape.length, positions_per_pass(call, shape));
     Packing packing{};
@@ -295,5 +294,9 @@ void run_flat_on_cuda(const Call& call, const Convolution& convolution) {
         });
   });
 }
+
+}  // namespace
+
+const Kernel kFlatCuda{"flat", run, applies, workspace};
 
 }  // namespace trt_plugins
