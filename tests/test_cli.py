@@ -9,11 +9,14 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from support import blocks, hosts
+from support import blocks, hosts, onnx_files
 
 from trt_plugins import ops
 from trt_plugins.cli import doctor, main
 from trt_plugins.runtime import comparison, probing, runtimes
+
+CORNER = 'trt_plugins.CornerPool<mode = "top">'
+BRANCH = f"b () => (float[1, 2, 3, 4] z) {{ z = {CORNER}(x) }}"
 
 
 def network(x, boxes, coords, indices):
@@ -61,6 +64,7 @@ def test_verify_passes_and_names_what_it_skipped(model, tmp_path, capsys):
     assert (
         "coords [1, 2, 5, 6]" in printed and "RoiMaxPool '" in printed and printed.endswith("OK\n")
     )
+    assert "portable form:" in printed and "plain CPU kernel" in printed
     assert printed.count("skipped") == sum(map(bool, runtimes.survey().values()))
 
 
@@ -73,6 +77,33 @@ def test_verify_names_the_first_node_that_departs(model, monkeypatch, capsys):
     monkeypatch.setattr(comparison, "plain_results", spoiled)
     assert main(["verify", model]) == 1
     assert "The first node that departs is RoiMaxPool" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("bodies", "status", "verdict"),
+    [
+        (["y = Neg(x)"], 1, "NOT VERIFIED: nothing was compared"),
+        (["y = Neg(x)"] * 2, 1, "NOT VERIFIED: nothing was compared"),
+        (["y = Neg(x)", "z = Sub(x, x) y = Sub(z, x)"], 0, "OK"),
+        (["y = Neg(x)", "y = Abs(x)"], 1, "FAILED"),
+        (["y = Neg(x)", "y = Concat<axis = 0>(x, x)"], 1, "FAILED"),
+        ([f"y = {CORNER}(x)"], 0, "OK"),
+        ([f"z = {CORNER}(x) y = Slice(z, zero, zero)"], 1, "NOT VERIFIED: output 'y' is empty"),
+        ([f"z = {CORNER}(x) a = Sub(z, z) y = Div(a, a)"], 1, "NOT VERIFIED: output 'y'"),
+        ([f"y = If(yes) <then_branch = {BRANCH}, else_branch = {BRANCH}>"], 0, "OK"),
+    ],
+)
+def test_verify_says_ok_only_of_a_real_comparison(
+    bodies, status, verdict, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(runtimes, "survey", lambda: {runtimes.ORT_CPU: None})
+    paths = [str(tmp_path / f"{bodies.index(body)}.onnx") for body in bodies]
+    head = "g (float[1, 2, 3, 4] x) => (float[?, ?, ?, ?] y) <int64[1] zero = {0}, bool yes = {1}>"
+    for path, body in zip(paths, bodies, strict=True):
+        onnx.save(onnx_files.parse(f"{head} {{ {body} }}"), path)
+    assert main(["verify", *paths]) == status
+    printed = capsys.readouterr().out
+    assert printed.splitlines()[-1].startswith(verdict) and ("OK" in printed) == (status == 0)
 
 
 def test_convert_then_bench(model, tmp_path, capsys):

@@ -98,11 +98,13 @@ def _move_into_place(
                 raise PluginError(f"cannot write {place}: something else has that name")
     for companion in companions:
         stored, named = _real(real.with_name(companion.name)), target.with_name(companion.name)
-        _move(companion, stored, modes_from=[stored, real])
-        # The target is a link into another folder, and must open under both of its names.
+        # A target that links into another folder must open under both names, and ONNX follows no
+        # link to external data.
         if _real(named) != stored:
-            named.unlink(missing_ok=True)
-            named.symlink_to(os.path.relpath(stored, _real(named.parent)))
+            with replacing(named) as copy:
+                shutil.copyfile(companion, copy)
+                shutil.copymode(real if real.exists() else companion, copy)
+        _move(companion, stored, modes_from=[stored, real])
     _move(draft, real, modes_from=[real])
 
 

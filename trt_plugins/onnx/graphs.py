@@ -27,7 +27,15 @@ def label(node: ir.Node) -> str:
 
 
 def opset(model: ir.Model) -> int:
-    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+    return model.opset_imports.get("", 0)
+
+
+def every_graph(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, the bodies of the local functions, and all their subgraphs."""
+    yield from model.graphs()
+    for function in model.functions.values():
+        yield function.graph
+        yield from function.subgraphs()
 
 
 def every_node(model: ir.Model) -> Iterator[ir.Node]:

@@ -5,6 +5,7 @@ asks about one node at a time, so it needs one walk and no large tensor, whateve
 """
 
 import contextlib
+import math
 from collections.abc import Sequence
 
 import onnx
@@ -132,7 +133,8 @@ def _through_onnx(node: ir.Node, model: ir.Model) -> list[ir.Value]:
             result.type = ir.serde.deserialize_type_proto_for_type(described)
             result.shape = ir.serde.deserialize_type_proto_for_shape(described)
         if result.shape is not None and _has_disputed_sizes(node):
-            result.shape = ir.Shape([*result.shape[:2], *[None] * (len(result.shape) - 2)])
+            spatial = [_size_in_onnx_runtime(node, at) for at in range(len(result.shape) - 2)]
+            result.shape = ir.Shape([*result.shape[:2], *spatial])
         results.append(result)
     return results
 
@@ -142,7 +144,34 @@ def _has_disputed_sizes(node: ir.Node) -> bool:
     if not graphs.is_standard(node, "ConvTranspose", *_POOLS):
         return False
     given = graphs.attributes_of(node)
-    return bool(given.get("ceil_mode")) or str(given.get("auto_pad")).startswith("SAME")
+    is_same_padded = str(given.get("auto_pad")).startswith("SAME")
+    return bool(given.get("ceil_mode")) or (is_same_padded and "output_shape" not in given)
+
+
+def _size_in_onnx_runtime(node: ir.Node, axis: int) -> int | None:
+    """Of one spatial axis of such a node's output, if that is known."""
+    given, operands = graphs.attributes_of(node), graphs.inputs_of(node)
+    sizes = graphs.sizes_of(operands[0])[2:]
+    kernel = given.get("kernel_shape") or graphs.sizes_of(operands[-1])[2:]
+    if not axis < len(sizes) == len(kernel):
+        return None
+    size, taps = sizes[axis], kernel[axis]
+    if size is None or taps is None:
+        return None
+
+    def setting(name: str, default: int) -> int:
+        return int(dict(enumerate(given.get(name, ()))).get(axis, default))
+
+    stride, begin = max(setting("strides", 1), 1), setting("pads", 0)
+    span = (taps - 1) * setting("dilations", 1) + 1
+    if node.op_type == "ConvTranspose":
+        return min(size * stride, (size - 1) * stride + span + setting("output_padding", 0))
+    if str(given.get("auto_pad")).startswith("SAME"):
+        return math.ceil(size / stride) if span == taps else None
+    # With ceil_mode, the last window is dropped if it would start in the padding.
+    padding = sum(given.get("pads", [])[axis :: len(sizes)])
+    count = math.ceil((size + padding - span) / stride) + 1
+    return count - ((count - 1) * stride >= size + begin)
 
 
 def _infer_call(

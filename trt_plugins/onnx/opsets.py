@@ -39,7 +39,6 @@ def upgrade(model: ir.Model, version: int) -> None:
         model.opset_imports,
         *(item.opset_imports for item in model.functions.values()),
     ]:
-        imports.pop("ai.onnx", None)
         imports[""] = version
     needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     model.ir_version = max(model.ir_version, needed)

@@ -90,8 +90,8 @@ def _max_pool(site: Site) -> Sequence[ir.Value]:
     given = graphs.attributes_of(site.node)
     if given.pop("storage_order", 0):
         raise Keep("its indices are column-major")
-    if given.get("ceil_mode") and given.get("auto_pad", "NOTSET") != "NOTSET":
-        raise Keep("ONNX and ONNX Runtime disagree on auto_pad with ceil_mode")
+    if given.get("ceil_mode") and given.get("auto_pad") == "VALID":
+        raise Keep("ONNX and ONNX Runtime disagree on VALID padding with ceil_mode")
     dilations = given.get("dilations", [])
     if _is_same_padded(given):
         if max(dilations, default=1) > 1:
@@ -112,22 +112,10 @@ def _max_unpool(site: Site) -> Sequence[ir.Value]:
         return site.plugin("UnpoolND", [x, indices], index_scope="tensor", **given)
     if builder.opset < 10:
         raise Keep("its output_shape input needs opset 10")
-    wanted, planes = graphs.constant(rest[0]), graphs.sizes_of(x)[:2]
-    fixed = () if wanted is None else tuple(wanted.flat[:2])
-    if any(size not in (None, stated) for size, stated in zip(planes, fixed, strict=False)):
-        raise Keep("its output_shape has another batch or channel count than its input")
-    shape = builder.value(rest[0])
-    spatial = builder.op("Concat", [1, 1], shape.slice([0], [2], [END]), axis=0)
-    like = builder.filled(spatial, builder.value(x).type).raw
-    like.dtype, like.shape = (
-        builder.value(x).type,
-        ir.Shape([None] * (2 + len(given["kernel_shape"]))),
-    )
-    (y,) = site.plugin("UnpoolND", [x, indices, like], index_scope="tensor", **given)
-    if fixed and fixed == planes:
-        return [y]
-    # Our node keeps its input's batch and channels. This fails the run if the file asks for others.
-    return [builder.op("Reshape", builder.value(y), shape).raw]
+    spatial = builder.value(rest[0]).slice([0], [2], [END])
+    like = builder.filled(builder.op("Concat", [1, 1], spatial, axis=0), builder.value(x).type)
+    like.raw.dtype, like.raw.shape = like.type, ir.Shape([None] * (2 + len(given["kernel_shape"])))
+    return site.plugin("UnpoolND", [x, indices, like.raw], index_scope="tensor", **given)
 
 
 def _activation(node: ir.Node) -> tuple[str, list[ir.Node]]:
@@ -157,16 +145,16 @@ def _is_refused(given: dict[str, Any]) -> bool:
 
 def _check_same_padding(given: dict[str, Any], kernel: Sequence[int | None]) -> None:
     """ONNX asks for the input's size times the stride. ONNX Runtime stops where the kernel does."""
-    for at, stride in enumerate(given.get("strides", [])):
-        size, dilation, extra = (
-            dict(enumerate(values)).get(at) or least
-            for values, least in (
-                (kernel, 1),
-                (given.get("dilations", []), 1),
-                (given.get("output_padding", []), 0),
-            )
-        )
-        if stride > (size - 1) * dilation + 1 + extra:
+    strides = given.get("strides", [])
+    axes = zip(
+        strides,
+        kernel or [None] * len(strides),
+        given.get("dilations", [1] * len(strides)),
+        given.get("output_padding", [0] * len(strides)),
+        strict=False,
+    )
+    for stride, size, dilation, extra in axes:
+        if stride > ((size or 1) - 1) * dilation + 1 + extra:
             raise Keep("ONNX and ONNX Runtime disagree on auto_pad with a stride above the kernel")
 
 

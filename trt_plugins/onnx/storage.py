@@ -23,6 +23,7 @@ SMALL_TENSOR = 1024
 _LARGEST_MESSAGE = 2**31 - 1
 _LARGEST_INLINE_WEIGHTS = 2**31 - 2**26
 _CHUNK = 2**24
+_HIDDEN_TYPE = "trt_plugins.hidden_type"
 
 
 def load_model(path: PathLike) -> ir.Model:
@@ -31,11 +32,17 @@ def load_model(path: PathLike) -> ir.Model:
     validation.check_attribute_names(proto)
     try:
         validation.check_text(proto)
+        validation.check_input_types(proto)
         _make_dense(proto, Path(path))
+        _hide_rare_types(proto)
+        for entry in proto.opset_import:
+            entry.domain = "" if entry.domain == "ai.onnx" else entry.domain
         sources = {_check_data(tensor, Path(path)) for tensor in _tensor_protos(proto)}
         with _without_warnings():
             model = ir.serde.deserialize_model(proto)
         validation.check_structure(model)
+        # ONNX Runtime takes nodes in any order. This also finds a cycle.
+        model.graph.sort()
     except (ValueError, TypeError, IndexError, MemoryError, ir.serde.SerdeError) as error:
         cause: BaseException = error
         while cause.__cause__:
@@ -67,6 +74,10 @@ def write_model(
     """
     sources = {str(tensor.location): Path(tensor.path) for tensor in _external_tensors(model)}
     proto = ir.serde.serialize_model(model)
+    _restore_rare_types(proto)
+    for tensor in _tensor_protos(proto):
+        # onnx_ir writes a loaded tensor's metadata twice.
+        del tensor.metadata_props[len({entry.key for entry in tensor.metadata_props}) :]
     tensors = [
         tensor
         for tensor in _tensor_protos(proto)
@@ -138,8 +149,7 @@ def _tensor_protos(model: onnx.ModelProto) -> Iterator[TensorProto]:
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
     attributes = [item for node in graphs.every_node(model) for item in node.attributes.values()]
     attributes += [item for entry in model.functions.values() for item in entry.attributes.values()]
-    bodies = list(model.graphs())
-    bodies += [graph for entry in model.functions.values() for graph in entry.subgraphs()]
+    bodies = graphs.every_graph(model)
     held = [value.const_value for graph in bodies for value in graph.initializers.values()]
     for attribute in attributes:
         several = attribute.type == ir.AttributeType.TENSORS
@@ -170,6 +180,31 @@ def _make_dense(model: onnx.ModelProto, path: Path) -> None:
             attribute.CopyFrom(onnx.helper.make_attribute("value", dense(attribute.sparse_tensor)))
 
 
+def _value_protos(model: onnx.ModelProto) -> Iterator[onnx.ValueInfoProto]:
+    for graph in _graph_protos(model):
+        yield from (*graph.input, *graph.output, *graph.value_info)
+    for function in model.functions:
+        yield from function.value_info
+
+
+def _hide_rare_types(model: onnx.ModelProto) -> None:
+    """onnx_ir has no type for the maps that a classifier may give, so they travel as a note."""
+    for info in _value_protos(model):
+        inner = info.type
+        while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            inner = getattr(inner, kind).elem_type
+        if kind in ("map_type", "opaque_type"):
+            info.metadata_props.add(key=_HIDDEN_TYPE, value=info.type.SerializeToString().hex())
+            info.ClearField("type")
+
+
+def _restore_rare_types(model: onnx.ModelProto) -> None:
+    for info in _value_protos(model):
+        for note in [note for note in info.metadata_props if note.key == _HIDDEN_TYPE]:
+            info.type.ParseFromString(bytes.fromhex(note.value))
+            info.metadata_props.remove(note)
+
+
 def _is_external(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
@@ -186,6 +221,8 @@ def _place(tensor: TensorProto) -> tuple[str, int]:
 
 def _check_data(tensor: TensorProto, path: Path) -> Path | None:
     """Checks that the data fits the shape, and reads a small external tensor. Gives its file."""
+    if not tensor.data_type or tensor.data_type not in TensorProto.DataType.values():
+        raise ValueError(f"the tensor '{tensor.name}' has the unknown type {tensor.data_type}")
     if min(tensor.dims, default=0) < 0:
         raise ValueError(f"the tensor '{tensor.name}' has the shape {list(tensor.dims)}")
     if not _is_external(tensor):

@@ -50,17 +50,25 @@ def check_text(message: Any) -> None:
                 raise ValueError(f"the {field.name} {item[:40]!r} is not text")
 
 
+def check_input_types(model: onnx.ModelProto) -> None:
+    """Raises a ValueError for an input of the model that has no type."""
+    for info in model.graph.input:
+        kind = info.type.WhichOneof("value")
+        if kind is None or (kind == "tensor_type" and not info.type.tensor_type.elem_type):
+            raise ValueError(f"the input '{info.name}' has no type")
+
+
 def check_structure(model: ir.Model) -> None:
     """Raises a ValueError for a value that nothing defines, or a node that ONNX does not allow."""
-    for value in model.graph.inputs:
-        if value.type is None or value.dtype == ir.DataType.UNDEFINED:
-            raise ValueError(f"the input '{value.name}' has no type")
-    version = graphs.opset(model)
-    for graph in model.graphs():
+    for graph in graphs.every_graph(model):
         for value in [*graph.outputs, *(x for node in graph for x in graphs.inputs_of(node))]:
             if not (value.producer() or value.is_graph_input() or value.is_initializer()):
                 raise ValueError(f"nothing defines the value '{value.name}'")
-        for node in graph:
+    for owner in (model.graph, *(function.graph for function in model.functions.values())):
+        version = owner.opset_imports.get("", graphs.opset(model))
+        for node in owner.all_nodes():
+            if any(item.value is None and not item.is_ref() for item in node.attributes.values()):
+                raise ValueError(f"{graphs.label(node)} has an attribute of no type")
             if node.domain == "" and onnx.defs.has(node.op_type, version):
                 _check_against_schema(node, onnx.defs.get_schema(node.op_type, version))
 

@@ -37,7 +37,7 @@ def read_inputs(model: ir.Model, path: files.PathLike) -> Arrays:
 
 def numpy_type(value: ir.Value) -> np.dtype:
     if not isinstance(value.type, ir.TensorType):
-        raise PluginError(f"input '{value.name}' is not a tensor, but {value.type}")
+        raise PluginError(f"input '{value.name}' is not a tensor")
     return value.type.dtype.numpy()
 
 

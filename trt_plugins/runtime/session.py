@@ -7,12 +7,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import onnx
-from google.protobuf.message import DecodeError
-
 from trt_plugins import native
 from trt_plugins.errors import import_extra
 from trt_plugins.onnx import validation
+from trt_plugins.runtime import skimming
 
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 Provider = str | tuple[str, dict[str, Any]]
@@ -29,18 +27,6 @@ def _with_shim(provider: Provider) -> tuple[str, dict[str, Any]]:
     return name, {**settings, key: ";".join(filter(None, [settings.get(key), native.shim_path()]))}
 
 
-def _check_attribute_names(source: str | os.PathLike[str] | bytes) -> None:
-    """ONNX Runtime shows our library only the attributes that it asks for. No external data is read."""
-    try:
-        if isinstance(source, bytes):
-            model = onnx.load_model_from_string(source)
-        else:
-            model = onnx.load(source, format="protobuf", load_external_data=False)
-    except (DecodeError, OSError):
-        return  # ONNX Runtime has a format of its own, and reports a file that it cannot read.
-    validation.check_attribute_names(model)
-
-
 def ort_session(
     path: str | os.PathLike[str] | bytes,
     providers: Sequence[Provider] | None = None,
@@ -53,7 +39,8 @@ def ort_session(
     nodes has an unknown attribute.
     """
     onnxruntime = import_extra("onnxruntime")
-    _check_attribute_names(path)
+    # ONNX Runtime shows our library only the attributes that it asks for by name.
+    validation.check_attribute_names(skimming.nodes_only(path))
     available = onnxruntime.get_available_providers()
     asked = [
         _with_shim(entry)
