@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
 from support import blocks, hosts, onnx_files
 
-from trt_plugins import ops
+from trt_plugins import native, ops
 from trt_plugins.cli import doctor, main
-from trt_plugins.runtime import comparison, probing, runtimes
+from trt_plugins.onnx import graphs, storage
+from trt_plugins.runtime import comparison, probing, runtimes, samples
 
 CORNER = 'trt_plugins.CornerPool<mode = "top">'
 BRANCH = f"b () => (float[1, 2, 3, 4] z) {{ z = {CORNER}(x) }}"
@@ -55,6 +57,24 @@ def test_generated_inputs_are_meaningful(model):
     np.testing.assert_array_equal(
         np.stack([indices[0, 1] // 60, indices[0, 1] % 60]) // 2, np.indices((20, 30))
     )
+
+
+@pytest.mark.parametrize("op", ["CorrLookup", "RoiMaxPool", "UnpoolND"])
+def test_generated_inputs_follow_the_layout(op, tmp_path):
+    node, feed = samples.sample(op)
+    found = []
+    for channels_last in (False, True):
+        node.attributes.add(ir.AttrInt64("channels_last", int(channels_last)))
+        node.attributes.add(ir.AttrString("plugin_version", "2"))
+        types = {
+            name: native.TensorType(
+                x.dtype.name, (np.moveaxis(x, 1, -1) if channels_last else x).shape
+            )
+            for name, x in feed.items()
+        }
+        storage.write_model(graphs.single_node_model(node, types), tmp_path / "node.onnx")
+        found.append(probing.make_inputs(tmp_path / "node.onnx")[node.inputs[1].name])
+    np.testing.assert_array_equal(np.moveaxis(found[0], 1, -1), found[1])
 
 
 def test_verify_passes_and_names_what_it_skipped(model, tmp_path, capsys):

@@ -1,6 +1,7 @@
 """Random nodes in random surroundings: `convert` never changes what ONNX Runtime computes."""
 
 import collections
+import functools
 import itertools
 
 import numpy as np
@@ -123,6 +124,7 @@ def conv_transpose(draw):
 def our_deconv(draw):
     inputs, given = transposed_operands(draw, least_pad=-2)
     given |= draw.some(activation=draw.pick(["relu", "relu6"]), output_padding=draw.ints(0, 4))
+    given |= draw.some(negative_slope=draw.pick([0.0, 0.1, 3.0]))
     draw.add("Deconv", inputs, ["y"], domain="trt_plugins", **given)
 
 
@@ -132,7 +134,9 @@ def our_conv(draw):
     draw.features(2 * groups)
     weight = draw.data(3 * groups, 2, *kernel)
     draw.add("Constant", [], ["w"], value=numpy_helper.from_array(weight))
-    given = draw.window(-1) | draw.some(centered=draw.ints(0, 1), activation="relu6")
+    given = draw.window(-1) | draw.some(
+        centered=draw.ints(0, 1), activation="relu6", negative_slope=0.2
+    )
     draw.add("ConvND", ["x", "w"], ["y"], domain="trt_plugins", group=groups, **given)
 
 
@@ -182,10 +186,53 @@ def our_correlation(draw):
         group=2,
         metric="absolute_difference",
         reduction="sum",
+        output_scale=0.3,
+        negative_slope=0.1,
+        channel_multiple=draw.pick([3, 8]),
     )
     draw.add(
         "Correlation", ["x", "b"], ["y"], domain="trt_plugins", shifts=draw.ints(1, 3), **given
     )
+
+
+def our_carafe(draw):
+    draw.rank, size, groups, scale = (
+        2,
+        draw.pick([1, 3, 5]),
+        draw.pick([1, 2]),
+        draw.pick([1, 2, 3]),
+    )
+    batch, _, height, width = draw.features(4).shape
+    taps, large, from_logits = groups * size**2, (height * scale, width * scale), draw.pick([0, 1])
+    shape = (taps * scale**2, height, width) if from_logits else (taps, *large)
+    draw.feed["masks"] = draw.data(batch, *shape)
+    if draw.rng.random() < 0.5:
+        draw.feed["residual"] = draw.data(
+            batch, 4, *np.maximum(np.subtract(large, draw.ints(0, 2)), 1)
+        )
+    given = {"kernel_size": size, "group": groups, "scale": scale, "from_logits": from_logits}
+    draw.add("Carafe", list(draw.feed), ["y"], domain="trt_plugins", **given)
+
+
+def our_lookup(draw):
+    draw.rank, radius = 2, draw.ints(0, 2, 2)
+    batch, _, height, width = draw.features(3).shape
+    draw.feed["coords"] = 3 + draw.data(batch, 2, height, width).astype(np.float32)
+    for level in range(draw.pick([1, 2, 3])):
+        draw.feed[f"level{level}"] = draw.data(batch, 3, *draw.ints(1, 9))
+    draw.add("CorrLookup", list(draw.feed), ["y"], domain="trt_plugins", radius=radius)
+
+
+def in_either_layout(make, draw):
+    make(draw)
+    node = draw.nodes[-1]
+    op = trt_plugins.native.op_table()[node.op_type]
+    if draw.rng.random() < 0.3:
+        node.attribute.append(helper.make_attribute("channels_last", 1))
+        for at, name in enumerate(node.input):
+            if op.input(at).follows_layout:
+                draw.feed[name] = np.ascontiguousarray(np.moveaxis(draw.feed[name], 1, -1))
+    node.attribute.append(helper.make_attribute("plugin_version", str(op.version)))
 
 
 def our_corner_pool(draw):
@@ -290,11 +337,23 @@ def test_standard_nodes_keep_their_results(make, count, tmp_path):
 
 @pytest.mark.parametrize(
     "make",
-    [our_deconv, our_conv, our_pool, our_unpool, our_roi_pool, our_correlation, our_corner_pool],
+    [
+        our_deconv,
+        our_conv,
+        our_pool,
+        our_unpool,
+        our_roi_pool,
+        our_correlation,
+        our_corner_pool,
+        our_carafe,
+        our_lookup,
+    ],
 )
 def test_portable_forms_agree_with_our_nodes(make, count, tmp_path):
     source, target = tmp_path / "source.onnx", tmp_path / "target.onnx"
-    cases = runnable_cases(make, count, [13, 18, 21, 22, 23], source)
+    cases = runnable_cases(
+        functools.partial(in_either_layout, make), count, [13, 18, 21, 22, 23], source
+    )
     for feed, expected, note in itertools.islice(cases, count // 2):
         assert not trt_plugins.convert(source, target, portable=True).plugin_nodes
         onnx_files.assert_same(onnx_files.run(target, **feed), expected, note)

@@ -53,6 +53,9 @@ class Value:
     def cast(self, element_type: DataType) -> "Value":
         return self if element_type == self.type else self.apply("Cast", to=element_type)
 
+    def leaky_relu(self, slope: float) -> "Value":
+        return self if slope == 1 else self.apply("LeakyRelu", alpha=slope)
+
     def reshape(self, *sizes: Size) -> "Value":
         return self.apply("Reshape", sizes, allowzero=1)
 

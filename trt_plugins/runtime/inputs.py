@@ -113,6 +113,26 @@ def meaningful(
     features, result = (sizes[name] for name in first_names(node))
     if 0 in (*shape, *features):
         return np.zeros(shape)
+    if not graphs.attributes_of(node).get("channels_last"):
+        return _row_major(shape, node, features, result, rng)
+    features, result = _channels_first(features), _channels_first(result)
+    if node.op_type == "RoiMaxPool" or len(shape) < 3:
+        return _row_major(shape, node, features, result, rng)
+    values = _row_major(_channels_first(shape), node, features, result, rng)
+    return np.ascontiguousarray(np.moveaxis(values, 1, -1))
+
+
+def _channels_first(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (shape[0], shape[-1], *shape[1:-1])
+
+
+def _row_major(
+    shape: tuple[int, ...],
+    node: ir.Node,
+    features: tuple[int, ...],
+    result: tuple[int, ...],
+    rng: np.random.Generator,
+) -> np.ndarray:
     if node.op_type in ("RoiMaxPool", "MaxRoiPool") and shape[-1:] in ((4,), (5,)):
         return _boxes(shape, node, features, rng)
     if node.op_type == "CorrLookup" and len(shape) == 4 and shape[1] <= 2:

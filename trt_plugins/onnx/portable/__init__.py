@@ -8,7 +8,7 @@ import onnx_ir as ir
 from trt_plugins import native
 from trt_plugins.errors import PluginError
 from trt_plugins.onnx import graphs, inference, opsets
-from trt_plugins.onnx.builder import Builder
+from trt_plugins.onnx.builder import Builder, Value
 from trt_plugins.onnx.portable import convolution, matching, pooling, roi
 from trt_plugins.onnx.report import Report
 
@@ -26,22 +26,43 @@ _FORMS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _channels_first(x: Value) -> Value:
+    """One Transpose serves all the nodes that read a value."""
+    if (key := ("channels first", x.raw)) not in x.graph.shared:
+        sizes = graphs.sizes_of(x.raw)
+        order = [0, len(sizes) - 1, *range(1, len(sizes) - 1)]
+        moved = x.graph.shared[key] = x.permute(*order)
+        moved.raw.dtype, moved.raw.shape = x.type, ir.Shape([sizes[axis] for axis in order])
+    return x.graph.shared[key]
+
+
+def _write(node: ir.Node, builder: Builder) -> list[Value]:
+    """The forms are row-major, so a channels-last node gets a Transpose on each side."""
+    op, given = native.op_table()[node.op_type], graphs.plugin_attributes(node)
+    channels_last = given.pop("channels_last", 0)
+    inputs = [
+        _channels_first(x) if channels_last and op.input(at).follows_layout else x
+        for at, x in enumerate(map(builder.value, graphs.inputs_of(node)))
+    ]
+    made = _FORMS[node.op_type](builder, *inputs, **given)
+    results = made if isinstance(made, list) else [made]
+    if not channels_last:
+        return results
+    return [y.permute(0, *range(2, len(graphs.sizes_of(inputs[0].raw))), 1) for y in results]
+
+
 def _expand(node: ir.Node, builder: Builder) -> None:
     refusal, inputs = f"{graphs.label(node)} has no portable form", graphs.inputs_of(node)
     if node.op_type not in _FORMS:
         raise PluginError(f"{refusal}: it is not an op of ONNX files")
-    if native.Node(node.op_type, graphs.attributes_of(node)).version(len(inputs)) > 1:
-        raise PluginError(f"{refusal}: it uses what version 2 added")
     if unknown := [value for value in inputs if not graphs.tensor_type(value)]:
         raise PluginError(f"{refusal}: the file gives no type and rank for '{unknown[0].name}'")
     try:
-        made = _FORMS[node.op_type](
-            builder, *map(builder.value, inputs), **graphs.plugin_attributes(node)
-        )
+        made = _write(node, builder)
     except NotImplementedError as reason:
         raise PluginError(f"{refusal}: {reason}") from None
     results = {}
-    for old, new in zip(node.outputs, made if isinstance(made, list) else [made], strict=True):
+    for old, new in zip(node.outputs, made, strict=True):
         # An op that has nothing to do gives back its input, which cannot take the output's name.
         is_new = new.raw.producer() in builder.nodes
         if old.name:

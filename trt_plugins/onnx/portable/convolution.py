@@ -7,15 +7,13 @@ from trt_plugins.onnx.portable.windows import Axis, axes_of
 MOST_AXES = 3
 
 
-def _finish(y: Value, bias: Value | None, rank: int, activation: str) -> Value:
-    y = y if bias is None else y + bias.apply("Unsqueeze", range(1, rank + 1))
-    return (
-        y
-        if activation == "none"
-        else y.apply("Relu")
-        if activation == "relu"
-        else y.apply("Clip", 0, 6)
-    )
+def _finish(y: Value, bias: Value | None, rank: int, given: dict[str, Any]) -> Value:
+    if bias is not None:
+        y = y + bias.apply("Unsqueeze", range(1, rank + 1))
+    y = y.leaky_relu(given.get("negative_slope", 1))
+    if given["activation"] == "none":
+        return y
+    return y.apply("Relu") if given["activation"] == "relu" else y.apply("Clip", 0, 6)
 
 
 def _crops(x: Value, weight: Value, given: dict[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -55,10 +53,10 @@ def deconv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **giv
             output_padding=[max(-end, 0) for end in ends],
             **settings,
         )
-        return _finish(y, None, rank, given["activation"])
+        return _finish(y, None, rank, given)
     y = x.apply("ConvTranspose", weight, **settings)
     y = y.pad([0 - begin for begin in begins], [0 - end for end in ends])
-    return _finish(y, bias, rank, given["activation"])
+    return _finish(y, bias, rank, given)
 
 
 def _convolve(
@@ -108,4 +106,4 @@ def conv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **given
     axes = axes_of(x.shape[2:], list(kernel), given)
     padded = x.pad([axis.begin for axis in axes], [axis.end for axis in axes])
     y = _convolve(padded, x.shape[0], (x.shape[1], weight.shape[0]), weight, axes, given["group"])
-    return _finish(y, bias, len(axes), given["activation"])
+    return _finish(y, bias, len(axes), given)

@@ -14,6 +14,7 @@ def carafe(
     g: Builder,
     x: Value,
     masks: Value,
+    residual: Value | None = None,
     *,
     kernel_size: int,
     group: int,
@@ -56,7 +57,8 @@ def carafe(
         .reshape(slabs, height, width, scale, scale, per_group)
         .permute(0, 5, 1, 3, 2, 4)
     )
-    return y.reshape(batch, channels, height * scale, width * scale)
+    y = y.reshape(batch, channels, height * scale, width * scale)
+    return y if residual is None else y.slice([2, 3], [0, 0], residual.shape[2:]) + residual
 
 
 def correlation(
@@ -74,6 +76,9 @@ def correlation(
     group: int,
     metric: str,
     reduction: str,
+    output_scale: float = 1,
+    negative_slope: float = 1,
+    channel_multiple: int = 1,
 ) -> Value:
     """One slice of b, one product and one sum per shift; then one convolution for the window."""
     steps, kernel, strides, pads = (
@@ -108,12 +113,17 @@ def correlation(
         planes.append(grouped.apply("ReduceSum", [1]))
     count = group * len(planes)
     volume = g.op("Concat", *planes, axis=1).reshape(batch, count, *sizes)
-    if math.prod(kernel) * math.prod(strides) == 1:
-        return volume
-    window = g.constant(
-        np.full((count, 1, *kernel), 1 / math.prod(kernel) if reduction == "mean" else 1), a.type
-    )
-    return volume.apply("Conv", window, group=count, strides=strides, dilations=dilations or [1, 1])
+    if math.prod(kernel) * math.prod(strides) > 1:
+        weight = 1 / math.prod(kernel) if reduction == "mean" else 1
+        window = g.constant(np.full((count, 1, *kernel), weight), a.type)
+        volume = volume.apply(
+            "Conv", window, group=count, strides=strides, dilations=dilations or [1, 1]
+        )
+    if output_scale != 1:
+        volume = volume * output_scale
+    volume = volume.leaky_relu(negative_slope)
+    spare = -count % channel_multiple
+    return volume.apply("Pad", [0, 0, 0, 0, 0, spare, 0, 0]) if spare else volume
 
 
 def corr_lookup(
