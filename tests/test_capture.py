@@ -1,16 +1,12 @@
 """Unedited third-party blocks become our nodes, and only if they compute the same."""
 
-import collections
-import copy
-import pickle
 import subprocess
 import sys
 
 import onnx
 import pytest
 import torch
-import torchvision
-from support import blocks, hosts, nodes
+from support import blocks, hosts
 from support.compare import assert_matches
 from torch import nn
 
@@ -143,62 +139,6 @@ def test_users_own_rule(tmp_path, monkeypatch):
         TopPool(), (torch.randn(1, 2, 5, 3),), tmp_path / "model.onnx", dynamo=False
     )
     assert (report.plugin_nodes, report.max_difference) == ({"CornerPool": 1}, 0)
-
-
-def test_accelerate_runs_our_kernels_with_gradients(device):
-    model = blocks.Zoo().to(device)
-    inputs = [x.to(device) for x in blocks.zoo_inputs()]
-
-    def step(network):
-        outputs = list(network(inputs[0].requires_grad_(), *inputs[1:]).values())
-        return [
-            *outputs,
-            *torch.autograd.grad(
-                sum(y.square().sum() for y in outputs), [inputs[0], *network.second.parameters()]
-            ),
-        ]
-
-    expected = step(model)
-    assert trt_plugins.accelerate(model) is model
-    assert_matches(step(model), expected)
-    with nodes.recording() as calls:
-        model(*inputs)
-    assert collections.Counter(call.op for call in calls) == blocks.ZOO_NODES
-    assert_matches(step(copy.deepcopy(model)), expected)
-
-
-def test_accelerated_model_pickles_and_warns_of_what_it_keeps():
-    x = torch.randn(1, 3, 6, 6)
-    restored = pickle.loads(pickle.dumps(trt_plugins.accelerate(blocks.CARAFE(3))))
-    restored(x)
-    with nodes.recording() as calls:
-        restored(x)
-    assert [call.op for call in calls] == ["Carafe"]
-    with pytest.warns(UserWarning, match="kept .*CARAFE: it differs"):
-        trt_plugins.accelerate(blocks.unfolding_carafe(reflecting=True))(x)
-
-
-def test_cummax_keeps_its_indices_and_sees_writes_between_flips():
-    def scans(x):
-        flipped = x.flip(3)
-        flipped += torch.arange(5)
-        values, indices = flipped.cummax(3)
-        pooled = x.flip(2).cummax(2).values
-        pooled -= 1
-        return values.flip(3), indices + 0, pooled.flip(2)
-
-    x = torch.randn(1, 2, 4, 5)
-    assert_matches(trt_plugins.accelerate(hosts.Function(scans))(x), scans(x), exact=True)
-
-
-def test_torchvision_raft_block():
-    model = torchvision.models.optical_flow.raft_small().eval()
-    images = torch.rand(2, 1, 3, 128, 136)
-    expected = model(*images, num_flow_updates=2)
-    trt_plugins.accelerate(model)(*images, num_flow_updates=1)
-    with nodes.recording() as calls:
-        assert_matches(model(*images, num_flow_updates=2), expected)
-    assert [call.op for call in calls] == ["CorrLookup"] * 2
 
 
 def test_model_without_our_ops_exports_as_it_would_without_us(tmp_path):

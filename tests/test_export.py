@@ -67,7 +67,7 @@ def bare_export(request, tmp_path_factory):
         external_data=False,
         **options,
     )
-    return model, path
+    return model, path, request.param
 
 
 def test_bare_export_gives_one_typed_node_per_op(bare_export):
@@ -77,7 +77,8 @@ def test_bare_export_gives_one_typed_node_per_op(bare_export):
         op.name for op in native.op_table().values() if op.deployed
     )
     model = onnx_ir.from_proto(written)
-    if "dynamo" not in str(bare_export[1]):
+    if bare_export[2] == "legacy":
+        # This exporter keeps only the types of the graph's outputs.
         inference.infer_types(model)
     for node in filter(graphs.is_ours, model.graph):
         assert native.NODE_IDENTITY.items() <= graphs.attributes_of(node).items()
@@ -86,7 +87,7 @@ def test_bare_export_gives_one_typed_node_per_op(bare_export):
 
 @pytest.mark.parametrize("form", ["as written", "portable", "slimmed", "optimised"])
 def test_file_is_right_at_other_sizes(bare_export, form, device, tmp_path):
-    model, path = bare_export
+    model, path, _ = bare_export
     changed = tmp_path / "changed.onnx"
     if form == "portable":
         assert trt_plugins.convert(path, changed, portable=True).plugin_nodes == {}
@@ -139,53 +140,6 @@ def test_reference_network_matches_at_a_larger_and_an_odd_size(name, device, tmp
     for size in ((96, 160), (37, 51)):
         inputs = make_inputs(*size)
         assert_matches(hosts.run_session(session, inputs), model(*inputs))
-
-
-class Detector(nn.Module):
-    """Its boxes and coordinates pass through modules that own parameters, and follow a feature's type."""
-
-    def __init__(self):
-        super().__init__()
-        self.backbone = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU())
-        self.pack, self.gain = trt_plugins.nn.CARAFEPack(4, 2), nn.Parameter(torch.ones(1))
-        self.register_buffer("anchors", torch.tensor([[0, 1001.3, 3.3, 1500.7, 2047.6]]))
-
-    def forward(self, image, boxes):
-        x = self.backbone(image)
-        grid = torch.arange(2048, 2056, dtype=x.dtype).expand(1, 2, 8, 8) + 0.25
-        boxes = torch.cat([boxes.to(x), self.anchors.type_as(x)]) * self.gain
-        return (
-            ops.roi_pool(self.pack(x), boxes, 2, 1 / 128),
-            ops.corr_lookup(x, [x], grid - 2048, 1),
-            boxes,
-            grid * x[:, :2].sign(),
-        )
-
-
-@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
-def test_half_precision_keeps_boxes_and_the_interface_in_float32(half, tmp_path):
-    model, path = Detector().eval(), tmp_path / "model.onnx"
-    inputs = torch.randn(1, 3, 8, 8), torch.tensor([[0, 10.1, 1025.3, 2040.9, 1999.7]])
-    report = trt_plugins.export(model, inputs, path, dtype=half)
-    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
-    written = onnx.load(path)
-    onnx.checker.check_model(written, full_check=True)
-    written, code = onnx_ir.from_proto(written), native.TYPE_CODES[str(half).removeprefix("torch.")]
-    assert {value.dtype for value in [*written.graph.inputs, *written.graph.outputs]} == {
-        onnx.TensorProto.FLOAT
-    }
-    assert {
-        node.inputs[0].dtype
-        for node in written.graph
-        if graphs.is_ours(node) or node.op_type == "Conv"
-    } == {code}
-    if half == torch.bfloat16:
-        assert graphs.opset(written) == 22
-        assert "bfloat16" in report.unchecked
-        return
-    actual, expected = hosts.run_session(hosts.session(path), inputs), model(*inputs)
-    assert_matches(actual[:2], expected[:2], half)
-    assert_matches(actual[2:], expected[2:], exact=True)
 
 
 def test_bad_options(tmp_path):

@@ -67,8 +67,9 @@ def test_lookup_coordinates(device):
 
 
 @pytest.mark.parametrize("name", cases.TABLE)
-def test_second_derivative_is_right_or_an_error(name):
-    case = cases.make(name, 1, tiny=True)
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_second_derivative_is_right_or_an_error(name, seed):
+    case = cases.make(name, seed, tiny=True)
 
     def second(function):
         inputs = case.inputs(torch.float64)
@@ -77,12 +78,12 @@ def test_second_derivative_is_right_or_an_error(name):
         first = torch.autograd.grad(loss, leaves, create_graph=True)
         return torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
 
-    try:
-        actual = second(case.ours)
-    except PluginError as error:
-        assert "second derivatives are not implemented" in str(error)
+    metric = getattr(case.ours, "keywords", {}).get("metric", "product")
+    if name in ("roi_pool", "corr_lookup") or metric != "product":
+        with pytest.raises(PluginError, match="second derivatives are not implemented"):
+            second(case.ours)
     else:
-        assert_matches(actual, second(case.reference))
+        assert_matches(second(case.ours), second(case.reference))
 
 
 @pytest.fixture

@@ -20,7 +20,8 @@ MAY_USE = {
     "compat": {"ops", "nn"},
     "capture": {"compat", "ops"},
     "onnx": set(),
-    "onnx/export.py": {"capture", "ops", "runtime"},
+    "onnx/export.py": {"exporting", "ops"},
+    "exporting": {"capture", "ops", "onnx", "runtime"},
     "runtime": {"onnx.graphs", "onnx.storage", "onnx.validation"},
 }
 
@@ -62,6 +63,7 @@ def test_native_layers():
             "trt_plugins/",
             "/".join(parts[:2]) + "/",
             *["ops/common/"] * (parts[0] == "ops"),
+            *["ops/convolution/"] * (parts[1] in ("conv", "deconv")),
         )
         assert all(name.startswith(allowed) for name in re.findall(r'#include "(.*)"', text)), path
         assert parts[0] not in ("hosts", "core") or not any(

@@ -2,16 +2,20 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
+import numpy as np
 import onnx_ir
 import pytest
 import torch
+import torchvision
 from support import cases, hosts
 from support.compare import as_list, assert_matches
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trt_plugins import native, nn, ops
+from trt_plugins import PluginError, native, nn, ops
 from trt_plugins.onnx import graphs
 
 
@@ -167,6 +171,92 @@ def test_tf32_follows_pytorchs_setting(allowed):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
         written = hosts.legacy_export(ops.conv_transpose, [torch.ones(1, 1, 2, 2)] * 2)
     assert graphs.attributes_of(onnx_ir.from_proto(written).graph[-1])["allow_tf32"] == allowed
+
+
+@pytest.mark.parametrize("name", cases.TABLE)
+def test_output_may_be_changed_in_place_before_backward(name):
+    candidates = (cases.make(name, seed, tiny=True) for seed in range(99))
+    case = next(c for c in candidates if not getattr(c.ours, "keywords", {}).get("activation"))
+    expected = with_gradients(lambda *x: as_list(case.ours(*x))[0].relu(), case, "cpu")
+    assert_matches(
+        with_gradients(lambda *x: as_list(case.ours(*x))[0].relu_(), case, "cpu"), expected
+    )
+
+
+@pytest.mark.parametrize("name", cases.TABLE)
+def test_func_grad_is_right_and_forward_mode_raises(name):
+    case = case_that_calls_us(name)
+    inputs, count = case.inputs(), len(case.features)
+
+    def first_output(*features):
+        return as_list(case.ours(*features, *inputs[count:]))[0]
+
+    gradient = torch.func.grad(lambda *x: first_output(*x).square().sum(), tuple(range(count)))
+    assert_matches(gradient(*inputs[:count]), with_gradients(case.ours, case, "cpu")[-count:])
+    features = tuple(inputs[:count])
+    with pytest.raises(PluginError, match="forward-mode"):
+        torch.func.jvp(first_output, features, features)
+    forward_ad = torch.autograd.forward_ad
+    with forward_ad.dual_level(), pytest.raises(PluginError, match="forward-mode"):
+        first_output(forward_ad.make_dual(features[0], features[0]), *features[1:])
+
+
+@pytest.mark.parametrize("name", cases.TABLE)
+def test_view_with_a_pending_sign(name):
+    case = cases.make(name, 1)
+    first, *rest = case.inputs()
+    assert_matches(case.ours(torch._neg_view(first), *rest), case.ours(-first, *rest), exact=True)
+
+
+@pytest.mark.parametrize("number", [np.int64, np.int32])
+def test_numpy_integers_are_sizes(number):
+    x, weight, boxes = torch.randn(1, 4, 6, 6), torch.randn(4, 2, 3, 3), torch.rand(2, 5)
+
+    def results(n, pair):
+        torch.manual_seed(0)
+        values, indices = ops.max_pool(x, pair([2, 2]), n(2), return_indices=True)
+        return [
+            ops.carafe(x, x.repeat(1, 9, 1, 1), n(3), n(4), n(1)),
+            ops.correlation(x, x, n(3), groups=n(2), padding=pair([1, 0, 0, 1])),
+            ops.corr_lookup(x, ops.corr_pyramid(x, n(2)), x[:, :2], n(1)),
+            ops.conv_transpose(x, weight, None, n(2), pair([1, 1]), groups=n(2)),
+            ops.conv(x, weight, None, n(2), groups=n(2), centered=True),
+            ops.roi_pool(x, boxes, n(2)),
+            ops.avg_pool(x, n(2), pair([1, 2]), divisor_override=n(3)),
+            ops.max_unpool(values, indices, n(2), output_size=pair([6, 6])),
+            nn.ConvTranspose(n(4), n(2), n(3), n(2))(x),
+            nn.CARAFEPack(n(4), n(2), n(3))(x),
+        ]
+
+    expected = results(int, list)
+    assert_matches(results(number, lambda values: np.array(values, number)), expected, exact=True)
+    with pytest.raises(PluginError, match=r"patch_size is 2\.5, expected an integer"):
+        ops.correlation(x, x, 2.5)
+
+
+def test_roi_pool_takes_a_list_of_boxes():
+    x = torch.randn(3, 2, 9, 9)
+    boxes = [torch.tensor([[1.0, 2, 6, 8], [0, 0, 3, 3]]), torch.zeros(0, 4), 8 * torch.eye(4)[2:]]
+    assert_matches(ops.roi_pool(x, boxes, 2), torchvision.ops.roi_pool(x, boxes, 2), exact=True)
+    with pytest.raises(PluginError, match=r"image 0 have shape \[1, 5\]"):
+        ops.roi_pool(x, [torch.zeros(1, 5)], 2)
+
+
+def test_training_survives_a_change_in_the_exporters(tmp_path):
+    script = """
+import sys, torch, onnxscript.values
+del onnxscript.values.TracedOnnxFunction, torch.onnx.register_custom_op_symbolic
+import trt_plugins
+model, x = trt_plugins.nn.CARAFEPack(2, 2), torch.randn(1, 2, 3, 3)
+model(x).sum().backward()
+print("trained")
+trt_plugins.export(model, x, sys.argv[1])
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "model.onnx"], capture_output=True, text=True
+    )
+    assert done.stdout == "trained\n"
+    assert "could not add its ops to the exporter" in done.stderr
 
 
 @pytest.mark.gpu

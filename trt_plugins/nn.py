@@ -103,7 +103,9 @@ class _Convolution(_Configured):
         **settings: Any,
     ) -> None:
         super().__init__(**settings)
-        kernel = tuple(kernel_size) if is_listed(kernel_size) else (kernel_size,) * (dims or 2)
+        kernel: tuple[Any, ...] = (
+            tuple(kernel_size) if is_listed(kernel_size) else (kernel_size,) * (dims or 2)
+        )
         groups = settings["groups"]
         if groups < 1 or sizes[0] % groups or sizes[1] % groups:
             raise PluginError(

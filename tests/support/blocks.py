@@ -32,6 +32,29 @@ def unfolding_carafe(permuted=False, reflecting=False):
     return CARAFE(3)
 
 
+def carafe_with(on_masks=None, on_result=None, **attributes):
+    """The first form again, with something more done to its masks or its result."""
+
+    class CARAFE(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale, self.comp, self.enc = 2, nn.Conv2d(3, 4, 1), nn.Conv2d(4, 36, 3, padding=1)
+            self.unfold = nn.Unfold(3, dilation=2, padding=2)
+            for name, value in attributes.items():
+                setattr(self, name, value)
+
+        def forward(self, x):
+            batch, channels, height, width = x.size()
+            masks = functional.pixel_shuffle(self.enc(self.comp(x)), 2).softmax(1)
+            masks = on_masks(self, masks) if on_masks else masks
+            windows = self.unfold(functional.interpolate(x, scale_factor=2.0))
+            windows = windows.view(batch, channels, -1, 2 * height, 2 * width)
+            y = torch.einsum("bkhw,bckhw->bchw", masks, windows)
+            return on_result(self, x, y) if on_result else y
+
+    return CARAFE()
+
+
 class CARAFE(nn.Module):
     """Their second form."""
 

@@ -3,8 +3,8 @@
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,20 +13,66 @@ from trt_plugins.capture.rules import RULES, Rule
 
 # An autograd.Function's `apply` is either, depending on PyTorch's version.
 _METHODS = (types.MethodType, types.BuiltinMethodType)
+# These have the name and attributes of another package's block. What they call is known by identity.
+_NAMESAKES = ("torchvision.ops.",)
+# The attribute by which one of our stand-ins points to the function that it stands in for.
+ORIGINAL = "_trt_plugins_original"
 
 
-@dataclass
+class Function:
+    """One of a block's functions, with what it takes to put a call's arguments in order."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.original = original
+        owner: Any = _autograd_class(original)
+        described = types.MethodType(owner.forward, object()) if owner else original
+        parameters = inspect.signature(described).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = tuple(p.name for p in named)
+        self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
+        self.keyword_only = tuple(p.name for p in named if p.kind is p.KEYWORD_ONLY)
+
+    def in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
+        """With defaults filled in. None if the call has other arguments than the named ones."""
+        rest = self.names[len(args) :]
+        given = {**self.defaults, **kwargs}
+        fits = (
+            len(args) <= len(self.names) - len(self.keyword_only)
+            and all(name in rest for name in kwargs)
+            and all(name in given for name in rest)
+        )
+        return [*args, *[given[name] for name in rest]] if fits else None
+
+    def call_in_order(self, arguments: Sequence[Any]) -> Any:
+        count = len(arguments) - len(self.keyword_only)
+        keywords = dict(zip(self.keyword_only, arguments[count:], strict=True))
+        return self.original(*arguments[:count], **keywords)
+
+
+@dataclass(eq=False)
 class Target:
-    """A function or a class, the rules that may apply, and the (owner, name) pairs that reach it."""
+    """A function, or a class with one of its methods, and the rules whose arguments fit it."""
 
     subject: Any
+    label: str
     rules: list[Rule]
-    places: list[tuple[Any, str]]
+    #: The name of the method, or None for a function.
+    method: str | None
+    function: Function
+    #: For a block that is given its inputs in two steps: the first.
+    setup_name: str | None = None
+    setup: Function | None = None
+    #: The (module, name) pairs by which a function is reached.
+    places: list[tuple[Any, str]] = field(default_factory=list)
 
-    @property
-    def label(self) -> str:
-        named = _autograd_class(self.subject) or self.subject
-        return f"{named.__module__}.{named.__qualname__}"
+    def __post_init__(self) -> None:
+        self.key = (
+            f"{id(self.function.original if self.method is None else self.subject)}.{self.method}"
+        )
+
+
+def without_stand_in(value: Any) -> Any:
+    return vars(value).get(ORIGINAL, value) if type(value) is types.FunctionType else value
 
 
 def _autograd_class(value: Any) -> type | None:
@@ -35,59 +81,68 @@ def _autograd_class(value: Any) -> type | None:
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
 
-def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    owner: Any = _autograd_class(function)
-    return inspect.signature(types.MethodType(owner.forward, object()) if owner else function)
+def _method(subject: type, name: str) -> Function | None:
+    method = without_stand_in(inspect.getattr_static(subject, name, None))
+    is_own = inspect.isfunction(method) and method.__module__ != torch.nn.Module.__module__
+    return Function(method) if is_own else None
 
 
-def _accepts(replacement: Callable[..., Any], original: Callable[..., Any]) -> bool:
+def _accepts(replacement: Callable[..., Any], function: Function) -> bool:
     try:
-        inspect.signature(replacement).bind(*signature_of(original).parameters)
-    except (TypeError, ValueError):
+        inspect.signature(replacement).bind(*function.names)
+    except TypeError:
         return False
     return True
 
 
-def _applies(rule: Rule, value: Any) -> bool:
-    if rule.method is None:
-        return not isinstance(value, type) and _accepts(rule.replacement, value)
-    methods: list[Any] = [
-        getattr(value, name, None) for name in filter(None, (rule.setup, rule.method))
-    ]
-    return (
-        isinstance(value, type)
-        and all(map(inspect.isfunction, methods))
-        and _accepts(rule.replacement, methods[0])
-    )
+def _targets_of(subject: Any, label: str, rules: list[Rule]) -> Iterator[Target]:
+    for method, setup_name in dict.fromkeys((rule.method, rule.setup) for rule in rules):
+        if isinstance(subject, type) == (method is None):
+            continue
+        function = Function(subject) if method is None else _method(subject, method)
+        setup = _method(subject, setup_name) if setup_name else None
+        if function is None or (setup_name and setup is None):
+            continue
+        fitting = [
+            rule
+            for rule in rules
+            if (rule.method, rule.setup) == (method, setup_name)
+            and _accepts(rule.replacement, setup or function)
+        ]
+        yield Target(subject, label, fitting, method, function, setup_name, setup)
 
 
-def _globals(model: torch.nn.Module) -> Iterator[tuple[Any, str, Any]]:
+def _named_values(classes: Iterable[type]) -> Iterator[tuple[Any, str, Any]]:
     for name, module in list(sys.modules.items()):
-        if issubclass(type(module), types.ModuleType) and name.partition(".")[0] not in (
-            "torch",
-            "trt_plugins",
-        ):
+        package = name.partition(".")[0]
+        if issubclass(type(module), types.ModuleType) and package not in ("torch", "trt_plugins"):
             yield from ((module, key, value) for key, value in list(vars(module).items()))
-    # Classes that were defined inside a function, and the bases that a subclass may call.
-    yield from (
-        (None, kind.__name__, kind) for module in model.modules() for kind in type(module).__mro__
-    )
+    yield from ((None, base.__name__, base) for kind in classes for base in kind.__mro__)
 
 
-def find_targets(model: torch.nn.Module) -> list[Target]:
-    names, targets = {rule.name for rule in RULES}, {}
-    for module, key, value in _globals(model):
+def find_targets(classes: Iterable[type]) -> list[Target]:
+    """Looks through every imported module, and `classes`, which may be defined inside a function."""
+    rule_names = {rule.name for rule in RULES}
+    names: dict[Any, set[str]] = {}
+    places: dict[Any, list[tuple[Any, str]]] = {}
+    for module, key, value in _named_values(classes):
         # type() rather than isinstance(), which would wake lazy proxies.
-        if type(value) not in (types.FunctionType, *_METHODS) and not issubclass(type(value), type):
+        if type(value) not in (types.FunctionType, type) and not (
+            issubclass(type(value), type) or _autograd_class(value)
+        ):
             continue
-        named = _autograd_class(value) or value
-        known = {key, getattr(named, "__name__", key)} & names
-        if not known or str(named.__module__).partition(".")[0] == "trt_plugins":
+        subject = without_stand_in(value)
+        if known := {key, (_autograd_class(subject) or subject).__name__} & rule_names:
+            names.setdefault(subject, set()).update(known)
+            places.setdefault(subject, []).extend([(module, key)] if module else [])
+
+    targets = []
+    for subject, known in names.items():
+        named = _autograd_class(subject) or subject
+        label = f"{named.__module__}.{named.__qualname__}"
+        if label.startswith(("trt_plugins.", *_NAMESAKES)):
             continue
-        if value not in targets:
-            targets[value] = Target(
-                value, [rule for rule in RULES if rule.name in known and _applies(rule, value)], []
-            )
-        if module is not None:
-            targets[value].places.append((module, key))
-    return list(targets.values())
+        for target in _targets_of(subject, label, [rule for rule in RULES if rule.name in known]):
+            target.places = places[subject]
+            targets.append(target)
+    return targets

@@ -1,5 +1,9 @@
 """PyTorch's and torchvision's own functions that are our ops. These are known by identity."""
 
+import dis
+import functools
+import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,157 +12,155 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from trt_plugins import ops
+from trt_plugins import deconv_policy, ops
+from trt_plugins.capture.stand_ins import checkpoint_region
+from trt_plugins.ops._arguments import per_axis
+from trt_plugins.ops._operator import is_transformed
 
-_CORNERS = {(2, False): "bottom", (2, True): "top", (3, False): "right", (3, True): "left"}
 _FEATURE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _AXES = (1, 2, 3)
-# Runs a function's original or ours, and says which: (label, original, ours) -> result.
-Choose = Callable[[str, Callable[[], Any], Callable[[], Any]], Any]
-
-
-class _OnDemand(Tensor):
-    """A tensor that is computed only if something uses it, as cummax's indices seldom are."""
-
-    compute: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls: Any, like: Tensor, compute: Callable[[], Tensor]) -> Any:
-        result = Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=torch.int64, device=like.device
-        )
-        result.compute = compute
-        return result
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = torch.utils._pytree.tree_map_only(
-            cls, lambda x: x.compute(), (args, kwargs or {})
-        )
-        return func(*args, **kwargs)
-
-
-def _max_pool(axes: int) -> Callable[..., Any]:
-    def ours(
-        input: Tensor,
-        kernel_size: Any,
-        stride: Any = None,
-        padding: Any = 0,
-        dilation: Any = 1,
-        ceil_mode: bool = False,
-        return_indices: bool = True,
-    ) -> Any:
-        return ops.max_pool(
-            input, _kernel(kernel_size, axes), stride, padding, dilation, ceil_mode, True
-        )
-
-    return ours
-
-
-def _max_unpool(axes: int) -> Callable[..., Tensor]:
-    return lambda input, indices, kernel_size, *rest, **named: ops.max_unpool(
-        input, indices, _kernel(kernel_size, axes), *rest, **named
-    )
-
-
-def _kernel(size: Any, axes: int) -> Any:
-    """With one entry per axis, which is how our ops tell an input that has no batch axis."""
-    sizes = list(size) if isinstance(size, Sequence) else [size]
-    return sizes * axes if len(sizes) == 1 else sizes
-
-
-def _roi_pool(
-    x: Tensor, rois: Tensor, scale: float, height: int, width: int
-) -> tuple[Tensor, None]:
-    return ops.roi_pool(x, rois, (height, width), scale), None
-
-
-_EQUIVALENTS = {
-    getattr(functional, f"max_pool{axes}d_with_indices"): _max_pool(axes) for axes in _AXES
+MAX_POOLS = {getattr(functional, f"max_pool{axes}d_with_indices"): axes for axes in _AXES}
+# `torch.compile` shows these instead, which give indices only if asked.
+_PLAIN_MAX_POOLS = {getattr(functional, f"max_pool{axes}d"): axes for axes in _AXES}
+MAX_UNPOOLS = {getattr(functional, f"max_unpool{axes}d"): axes for axes in _AXES}
+DECONVOLUTIONS = {getattr(functional, f"conv_transpose{axes}d"): axes for axes in _AXES}
+CUMMAX = (torch.cummax, Tensor.cummax)
+#: Code that spells none of these names calls none of the functions.
+NAMES = {"cummax", "roi_pool", "return_indices"} | {
+    function.__name__ for function in [*MAX_POOLS, *MAX_UNPOOLS]
 }
-_EQUIVALENTS |= {getattr(functional, f"max_unpool{axes}d"): _max_unpool(axes) for axes in _AXES}
-_DECONVOLUTIONS = {getattr(functional, f"conv_transpose{axes}d") for axes in _AXES}
+DECONVOLUTION_NAMES = {function.__name__ for function in DECONVOLUTIONS}
+
+
+def _max_pool(
+    axes: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = True,
+) -> Any:
+    # One entry per axis is how our ops tell an input that has no batch axis.
+    kernel = per_axis("PoolND", "kernel_size", kernel_size, axes)
+    return ops.max_pool(input, kernel, stride, padding, dilation, ceil_mode, True)
+
+
+def _max_unpool(
+    axes: int, input: Tensor, indices: Tensor, kernel_size: Any, *rest: Any, **named: Any
+) -> Tensor:
+    kernel = per_axis("UnpoolND", "kernel_size", kernel_size, axes)
+    return ops.max_unpool(input, indices, kernel, *rest, **named)
+
+
+def _deconvolve(input: Tensor, weight: Tensor, *rest: Any, **named: Any) -> Tensor:
+    return ops.conv_transpose(input, weight, *rest, **named)
+
+
+def argument(
+    args: Sequence[Any], kwargs: dict[str, Any], at: int, name: str, default: Any = None
+) -> Any:
+    return args[at] if at < len(args) else kwargs.get(name, default)
+
+
+@functools.lru_cache(maxsize=1024)
+def _drops_second_result(code: types.CodeType, offset: int) -> bool:
+    """Whether the call at `offset` is followed by `[0]`, `.values`, or `a, unused = `."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    after = [step for step in steps if step.offset > offset and step.opname != "CALL"][:3]
+    if after[0].opname == "UNPACK_SEQUENCE" and after[1].opname.startswith("STORE_FAST"):
+        names = after[1].argval if isinstance(after[1].argval, tuple) else (0, after[2].argval)
+        is_local = "STORE_FAST" in after[2].opname or after[1].opname == "STORE_FAST_STORE_FAST"
+        loads = [step.argval for step in steps if "LOAD_FAST" in step.opname]
+        loaded = {
+            name for entry in loads for name in (entry if isinstance(entry, tuple) else [entry])
+        }
+        return is_local and names[1] not in loaded
+    is_first = after[0].argval == 0 and (
+        after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]"
+    )
+    return is_first or (after[0].opname == "LOAD_ATTR" and after[0].argval == "values")
+
+
+def _caller_drops_second_result() -> bool:
+    frame: Any = sys._getframe(1)
+    while frame.f_globals.get("__name__", "").startswith(("torch.", "trt_plugins.")):
+        frame = frame.f_back
+    return _drops_second_result(frame.f_code, frame.f_lasti)
 
 
 class Functions(TorchFunctionMode):
-    """`deconv` is `accelerate`'s policy. An export passes None, and rewrites those nodes in the file."""
+    """Hands calls to `capture.call_function`, with the op of ours that does the same.
 
-    def __init__(self, choose: Choose, deconv: str | None, exporting: bool) -> None:
+    `deconv` is the policy for transposed convolutions.
+    """
+
+    def __init__(self, capture: Any, deconv: str) -> None:
         super().__init__()
-        self._choose, self._deconv, self._exporting = choose, deconv, exporting
-        # The last flip: its result, its input, its axis, and both tensors' versions at the time.
-        self._flip: tuple[Tensor, Tensor, int, tuple[int, int]] | None = None
-        self._pooled: Tensor | None = None
+        self.capture, self.deconv = capture, deconv
+        self.region = checkpoint_region()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if not args or not isinstance(args[0], Tensor):
+        equivalent = self._equivalent(func, args, kwargs)
+        if equivalent is None or not self._applies(argument(args, kwargs, 0, "input")):
             return func(*args, **kwargs)
-        if func in (torch.flip, Tensor.flip):
-            return self._flipped(
-                lambda: func(*args, **kwargs), args[0], [*args[1:], *kwargs.values()]
-            )
-        ours = self._equivalent(func, args, kwargs)
-        if ours is None or args[0].dtype not in _FEATURE_TYPES:
-            return func(*args, **kwargs)
-        label = getattr(func, "_qualified_op_name", f"torch::{func.__name__}").replace("::", ".")
-        return self._choose(label, lambda: func(*args, **kwargs), lambda: ours(*args, **kwargs))
+        return self.capture.call_function(*equivalent, func, args, kwargs)
+
+    def _applies(self, x: Tensor) -> bool:
+        if x.dtype not in _FEATURE_TYPES or x.device.type not in ("cpu", "cuda"):
+            return False
+        return torch.compiler.is_compiling() or (
+            self.region is checkpoint_region() and not is_transformed()
+        )
 
     def _equivalent(
         self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Callable[..., Any] | None:
-        if func in (torch.cummax, Tensor.cummax):
-            axis = [*args[1:], kwargs.get("dim")][0]
-            return (
-                self._corner_pool
-                if args[0].dim() == 4 and axis in (2, 3, -2, -1) and "out" not in kwargs
-                else None
+    ) -> tuple[str, Callable[..., Any]] | None:
+        if func in MAX_POOLS:
+            return "PoolND", functools.partial(_max_pool, MAX_POOLS[func])
+        if func in _PLAIN_MAX_POOLS and argument(args, kwargs, 6, "return_indices"):
+            return "PoolND", functools.partial(_max_pool, _PLAIN_MAX_POOLS[func])
+        if func in MAX_UNPOOLS:
+            return "UnpoolND", functools.partial(_max_unpool, MAX_UNPOOLS[func])
+        if func in DECONVOLUTIONS:
+            weight, groups = (
+                argument(args, kwargs, 1, "weight"),
+                argument(args, kwargs, 6, "groups", 1),
             )
-        if func in _DECONVOLUTIONS and self._deconv in ("auto", "always") and len(args) > 1:
-            groups = args[6] if len(args) > 6 else kwargs.get("groups", 1)
-            depthwise = groups > 1 and tuple(args[1].shape[:2]) == (groups, 1)
-            return ops.conv_transpose if depthwise or self._deconv == "always" else None
-        return (
-            _roi_pool
-            if getattr(func, "_qualified_op_name", "") == "torchvision::roi_pool"
-            else _EQUIVALENTS.get(func)
-        )
+            is_kept = self.deconv == "never" or deconv_policy.why_kept(
+                self.deconv, groups, tuple(weight.shape)
+            )
+            return None if is_kept else ("Deconv", _deconvolve)
+        if func in CUMMAX:
+            x, axis = argument(args, kwargs, 0, "input"), argument(args, kwargs, 1, "dim")
+            fits = x.dim() == 4 and axis in (2, 3, -2, -1) and "out" not in kwargs
+            return ("CornerPool", self._cummax) if fits and self._first_result_is_enough() else None
+        if getattr(func, "_qualified_op_name", "") == "torchvision::roi_pool":
+            fits = len(args) == 5 and args[1].dtype == torch.float32
+            ours = functools.partial(self._roi_pool, func)
+            return ("RoiMaxPool", ours) if fits and self._first_result_is_enough() else None
+        return None
 
-    def _source_of(self, x: Tensor, axis: int) -> Tensor | None:
-        """The tensor that x is the flip of, if neither has been written to since."""
-        if self._flip is None or self._flip[0] is not x or self._flip[2] != axis:
-            return None
-        source = self._flip[1]
-        return source if self._flip[3] == (x._version, source._version) else None
+    # `cummax` and `roi_pool` also give indices, which ours do not. A traced graph gets the original's,
+    # and drops them if they go unused. Otherwise ours run only where the caller discards them.
+    def _is_traced(self) -> bool:
+        return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
-    def _flipped(self, flip: Callable[[], Tensor], x: Tensor, dims: list[Any]) -> Tensor:
-        dims = list(dims[0]) if dims and isinstance(dims[0], Sequence) else dims
-        if x.dim() != 4 or len(dims) != 1 or torch.is_inference_mode_enabled() or x.is_inference():
-            return flip()
-        axis = dims[0] % 4
-        if (source := self._source_of(x, axis)) is not None and source is self._pooled:
-            self._flip = None
-            return source
-        result = flip()
-        self._flip = result, x, axis, (result._version, x._version)
-        return result
+    def _first_result_is_enough(self) -> bool:
+        return self._is_traced() or _caller_drops_second_result()
 
-    def _corner_pool(self, x: Tensor, dim: int) -> Any:
-        """flip, cummax, flip becomes one reversed scan. An export drops the flips that go unused."""
-        axis = dim % 4
-        source = self._source_of(x, axis)
-        values = ops.corner_pool(
-            x if source is None else source, _CORNERS[axis, source is not None]
-        )
-        if source is not None:
-            pooled = self._pooled = values
-            values = self._flipped(lambda: pooled.flip(axis), pooled, [axis])
-        indices = (
-            x.cummax(axis).indices
-            if self._exporting
-            else _OnDemand(x, lambda: x.cummax(axis).indices)
-        )
-        return torch.return_types.cummax((values, indices))
+    def _cummax(self, input: Tensor, dim: int) -> Any:
+        indices: Any = input.cummax(dim).indices if self._is_traced() else None
+        return torch.return_types.cummax((self.running_maximum(input, dim % 4), indices))
+
+    def running_maximum(self, x: Tensor, axis: int) -> Tensor:
+        return ops.corner_pool(x, "bottom" if axis == 2 else "right")
+
+    def _roi_pool(self, original: Any, *args: Any) -> tuple[Tensor, Tensor | None]:
+        x, rois, scale, height, width = args
+        indices = original(*args)[1] if self._is_traced() else None
+        return ops.roi_pool(x, rois, (height, width), scale), indices

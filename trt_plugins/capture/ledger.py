@@ -1,95 +1,39 @@
-"""Which replacements passed their check, and how often each was used."""
+"""What became of each call that a capture saw."""
 
 import collections
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import warnings
 
-import torch
-
-from trt_plugins.capture import checks
-from trt_plugins.capture.checks import Verdict
-from trt_plugins.errors import PluginError
-from trt_plugins.ops import _operator
-
-Run = Callable[[], Any]
-Trials = Callable[[], Sequence[tuple[Run, Run]]]
-# A label, and the module if each instance is judged on its own.
-Site = tuple[str, Any]
+from trt_plugins.capture.trials import Verdict
 
 
 class Ledger:
-    def __init__(self, exporting: bool) -> None:
-        """An export judges every call of its checking pass. Otherwise a site's first call decides."""
-        self.exporting = exporting
-        # While paused, a trial or an original is running, and nothing inside it is replaced.
-        self.checking, self.paused = False, False
-        self.verdicts: dict[Site, Verdict] = {}
-        self._checked_calls: collections.Counter[Site] = collections.Counter()
-        self._replaced_calls: collections.Counter[Site] = collections.Counter()
-        self._ops: dict[Site, set[str]] = collections.defaultdict(set)
+    def __init__(self, warns: bool) -> None:
+        """With `warns`, each block that is kept or unchecked draws one warning."""
+        self._warns = warns
+        self.calls: collections.Counter[tuple[str, Verdict]] = collections.Counter()
 
-    def begin_pass(self, checking: bool) -> None:
-        self.checking = checking
-        self._replaced_calls.clear()
+    def add(self, label: str, verdict: Verdict) -> None:
+        is_new = (label, verdict) not in self.calls
+        self.calls[label, verdict] += 1
+        if not (self._warns and is_new):
+            return
+        if not verdict.replace:
+            warnings.warn(f"trt_plugins kept {label}: {verdict.reason}", stacklevel=2)
+        elif verdict.reason.startswith("unchecked"):
+            warnings.warn(f"trt_plugins replaced {label}, {verdict.reason}", stacklevel=2)
 
-    @contextlib.contextmanager
-    def _pause(self) -> Iterator[None]:
-        before, self.paused = self.paused, True
-        try:
-            yield
-        finally:
-            self.paused = before
+    def replacements(self) -> list[tuple[str, Verdict]]:
+        return [(label, verdict) for label, verdict in self.calls if verdict.replace]
 
-    def _needs_trial(self, site: Site) -> bool:
-        if site not in self.verdicts:
-            return self.checking or not self.exporting
-        return self.checking and self.verdicts[site].replace
-
-    def replaces(self, site: Site) -> bool:
-        return site in self.verdicts and self.verdicts[site].replace
-
-    def choose(self, site: Site, original: Run, ours: Run, trials: Trials) -> Any:
-        if self._needs_trial(site):
-            with self._pause(), torch.no_grad(), _operator.watching(self._ops[site]):
-                self.verdicts[site] = checks.judge(trials())
-        if not self.replaces(site):
-            return original()
-        if not self.checking:
-            self._replaced_calls[site] += 1
-            return ours()
-        self._checked_calls[site] += 1
-        with self._pause():
-            try:
-                return original()
-            except Exception:
-                return ours()
-
-    def _op_names(self, site: Site) -> str:
-        return ", ".join(sorted(self._ops[site]))
-
-    def require_in(self, op_types: set[str]) -> None:
-        """Raises unless every replacement of the check also reached the exported graph."""
-        for site in filter(self.replaces, self._checked_calls):
-            skipped = self._replaced_calls[site] < self._checked_calls[site]
-            if skipped or not self._ops[site] <= op_types:
-                raise PluginError(
-                    f"{site[0]} was captured as {self._op_names(site)}, "
-                    "but is missing from the exported graph. "
-                    "The model takes another path while it is exported, or no output depends on that call."
-                )
-
-    def replaced(self) -> list[str]:
-        counts = collections.Counter[str]()
-        for site in filter(self.replaces, self.verdicts):
-            text = f"{site[0]} by {self._op_names(site)}, {self.verdicts[site].reason}"
-            counts[text] += self._checked_calls[site]
-        return [f"{count} x {text}" for text, count in counts.items()]
+    def replaced(self, op_types: set[str]) -> list[str]:
+        """The replacements that are in a file with these ops."""
+        return [
+            f"{self.calls[label, verdict]} x {label} by {', '.join(verdict.ops)}, {verdict.reason}"
+            for label, verdict in self.replacements()
+            if op_types.issuperset(verdict.ops)
+        ]
 
     def kept(self) -> list[str]:
-        texts = (
-            f"{label}: {verdict.reason}"
-            for (label, _), verdict in self.verdicts.items()
-            if not verdict.replace
-        )
-        return list(dict.fromkeys(texts))
+        return [
+            f"{label}: {verdict.reason}" for label, verdict in self.calls if not verdict.replace
+        ]

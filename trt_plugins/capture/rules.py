@@ -28,6 +28,12 @@ class Rule:
     setup: str | None = None
     #: Positions of arguments, not counting `self`, that hold boxes or coordinates.
     coordinates: tuple[int, ...] = ()
+    #: Operations, by their ATen names, that the original may run beyond those usual for the op.
+    operations: tuple[str, ...] = ()
+
+
+#: Blocks from these modules are who they say they are, so only their numbers are compared.
+KNOWN_PACKAGES = ("mmcv.ops.", "spatial_correlation_sampler.", "torchvision.models.")
 
 
 def _sampler(self: Any, a: Tensor, b: Tensor) -> Tensor:

@@ -1,182 +1,268 @@
-"""Applies the rules to one model: first to check each replacement, then to use those that passed."""
+"""One model's capture: gives each call of a known block to ours or to the original."""
 
-import contextlib
-import functools
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import collections
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from trt_plugins.capture import checks, discovery
-from trt_plugins.capture.checks import Verdict
-from trt_plugins.capture.functions import Functions
-from trt_plugins.capture.ledger import Ledger, Run
+from trt_plugins.capture import arguments, samples, trials, two_steps
+from trt_plugins.capture.arguments import Description, Undescribable
+from trt_plugins.capture.discovery import Target
+from trt_plugins.capture.ledger import Ledger
 from trt_plugins.capture.rules import Rule
+from trt_plugins.capture.trials import Verdict
+from trt_plugins.capture.two_steps import Pending
+from trt_plugins.errors import PluginError, first_line
+from trt_plugins.ops._operator import is_transformed
 
-# Classes and globals belong to the whole process, so one thread patches them at a time.
-_PATCHING = threading.RLock()
+# A block whose settings change on every call would otherwise be tried on every call.
+_MOST_VERDICTS_PER_BLOCK = 64
+_MOST_KINDS_OF_CALL = 256
+# `torch.compile` hands only constants to a function that it runs while tracing, so captures and
+# blocks reach those functions by their ids.
+_by_id: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-@dataclass
-class _Prepared:
-    """A two-step block after its first step."""
-
-    rule: Rule
-    arguments: list[Any]
-    ours: Callable[..., Any] | None
+def _id_of(value: Any) -> str:
+    """Text, since `torch.compile` may take a number for a size that varies."""
+    return "" if value is None else str(id(value))
 
 
-def _in_order(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> list[Any]:
-    bound = discovery.signature_of(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    return [*bound.args, *bound.kwargs.values()]
+def make_known(value: Any) -> None:
+    _by_id[_id_of(value)] = value
+
+
+@torch.compiler.assume_constant_result
+def _decide_while_compiling(capture_id: str, block_id: str, question: Description) -> Any:
+    is_known = not block_id or block_id in _by_id
+    return _by_id[capture_id].decide(_by_id.get(block_id), question) if is_known else None
+
+
+@torch.compiler.assume_constant_result
+def _keep(capture_id: str, label: str, reason: str) -> bool:
+    _by_id[capture_id].ledger.add(label, Verdict(False, reason))
+    return True
 
 
 class Capture:
-    def __init__(self, model: torch.nn.Module, deconv: str | None) -> None:
-        """`deconv` is None for an export, which checks every call and then replays them."""
-        self.ledger = Ledger(exporting=deconv is None)
-        self._targets, self._deconv = discovery.find_targets(model), deconv
-        self._prepared: dict[int, tuple[Any, _Prepared]] = {}
-        self._thread = 0
+    def __init__(self, targets: Iterable[Target], exporting: bool) -> None:
+        self.targets = {target.key: target for target in targets}
+        self.stored = {
+            key: two_steps.stored_names(target)
+            for key, target in self.targets.items()
+            if target.setup
+        }
+        self.exporting = exporting
+        #: While set, blocks are judged, but the originals give the results wherever they can run.
+        self.is_reference = False
+        self.ledger = Ledger(warns=not exporting)
+        self._verdicts: dict[str, dict[Description, Verdict]] = collections.defaultdict(dict)
+        self._accepted: frozenset[tuple[Any, ...]] = frozenset()
+        self.id = _id_of(self)
+        make_known(self)
 
-    @contextlib.contextmanager
-    def applied(self, checking: bool) -> Iterator[None]:
-        """While `checking`, originals give the results wherever they can run."""
-        with _PATCHING, contextlib.ExitStack() as undo:
-            self._thread = threading.get_ident()
-            self.ledger.begin_pass(checking)
-            undo.callback(self._prepared.clear)
-            for target in self._targets:
-                for owner, name, value in self._patches(target):
-                    if name in vars(owner):
-                        undo.callback(setattr, owner, name, vars(owner)[name])
-                    else:
-                        undo.callback(delattr, owner, name)
-                    setattr(owner, name, value)
-            tracing = self.ledger.exporting and not checking
-            undo.enter_context(Functions(self._choose_function, self._deconv, tracing))
-            yield
+    def keep(self, target: Target, reason: str) -> None:
+        _keep(self.id, target.label, reason)
 
-    def _patches(self, target: discovery.Target) -> Iterator[tuple[Any, str, Any]]:
-        subject = target.subject
-        if not isinstance(subject, type):
-            if target.rules:
-                stand_in = self._intercept(subject, functools.partial(self._call, target))
-                yield from ((module, name, stand_in) for module, name in target.places)
-            return
-        for method, setup in {(rule.method, rule.setup) for rule in target.rules}:
-            assert method is not None
-            original, handle = getattr(subject, method), functools.partial(self._call, target)
-            if setup is not None:
-                first = getattr(subject, setup)
-                handle = functools.partial(self._use, target, first)
-                yield (
-                    subject,
-                    setup,
-                    self._intercept(first, functools.partial(self._set_up, target)),
-                )
-            yield subject, method, self._intercept(original, handle)
+    def decide(self, block: Any, question: Description) -> tuple[torch.dtype, ...] | None:
+        """The types to give our results, or None if the original is to run."""
+        key, rule_index, kind, _, *call = question
+        target, verdicts = self.targets[key], self._verdicts[key]
+        if question in verdicts:
+            verdict = verdicts[question]
+        elif len(verdicts) >= _MOST_VERDICTS_PER_BLOCK:
+            verdict = Verdict(False, "its settings keep changing")
+        else:
+            subject = kind if block is None else block
+            verdict = trials.judge(trials.Case(target, target.rules[rule_index], subject, *call))
+            if self.exporting and torch.float64 in verdict.types:
+                verdict = Verdict(False, "no runtime has our ops in float64")
+            verdicts[question] = verdict
+        self.ledger.add(target.label, verdict)
+        return verdict.types if verdict.replace else None
 
-    def _intercept(
-        self, original: Callable[..., Any], handle: Callable[..., Any]
-    ) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            run = functools.partial(original, *args, **kwargs)
-            if self.ledger.paused or threading.get_ident() != self._thread:
-                return run()
-            return handle(original, run, _in_order(original, args, kwargs))
+    def _takes_ours(self, types: tuple[torch.dtype, ...]) -> bool:
+        original_can_run = len(types) > 0
+        return not (self.is_reference and original_can_run)
 
-        return stand_in
+    def _run_as_reference(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The blocks that it calls in turn vanish with it, so they are left out of the ledger."""
+        ledger, self.ledger = self.ledger, Ledger(warns=False)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self.ledger = ledger
 
-    def _choose_function(self, label: str, original: Run, ours: Run) -> Any:
-        def values(run: Run) -> Run:
-            return lambda: result[0] if isinstance(result := run(), tuple) else result
-
-        if self.ledger.paused:
-            return original()
-        trials = [(values(original), values(ours))]
-        return self.ledger.choose((label, None), original, ours, lambda: trials)
-
-    def _rule_for(self, target: discovery.Target, block: Any, two_steps: bool) -> Rule | None:
+    def _rule_for(self, target: Target, block: Any, given: list[Any] | None) -> Rule | None:
+        if len(target.rules) == 0 or given is None:
+            self.keep(target, "it has a known name, but not that block's arguments")
+            return None
         for rule in target.rules:
-            has_attributes = all(hasattr(block, name) for name in rule.attributes)
-            if bool(rule.setup) == two_steps and has_attributes:
+            if all(hasattr(block, name) for name in rule.attributes):
                 return rule
-        reason = "it has a known name, but not that block's attributes"
-        self.ledger.verdicts[target.label, None] = Verdict(False, reason)
+        self.keep(target, "it has a known name, but not that block's attributes")
         return None
 
-    def _call(
-        self, target: discovery.Target, original: Callable[..., Any], run: Run, arguments: list[Any]
-    ) -> Any:
-        blocks = arguments[: isinstance(target.subject, type)]
-        rule = self._rule_for(target, blocks[0] if blocks else None, False)
-        if rule is None:
-            return run()
-        ours = functools.partial(rule.replacement, *arguments)
+    def _result_types(
+        self, target: Target, rule: Rule, block: Any, first: list[Any], second: list[Any]
+    ) -> tuple[torch.dtype, ...] | None:
+        """As `decide`, for the arguments of a block's first step, if it has one, and of its call."""
+        given = [*first, *second]
+        try:
+            described = arguments.describe(given, [len(first) + at for at in rule.coordinates])
+        except Undescribable as reason:
+            self.keep(target, reason.args[0])
+            return None
+        # A constructor starts from nothing, so its class says all.
+        is_constructed = target.setup_name == "__init__"
+        instance = None if is_constructed else block
+        question = (
+            target.key,
+            next(at for at, other in enumerate(target.rules) if other is rule),
+            type(block) if is_constructed else None,
+            () if instance is None else self._settings(target, instance),
+            described,
+            len(first),
+            two_steps.autocast_for(given),
+            torch.is_grad_enabled() and not self.exporting,
+        )
+        if torch.compiler.is_dynamo_compiling():
+            return _decide_while_compiling(self.id, _id_of(instance), question)
+        return self.decide(instance, question)
 
-        def trials() -> list[tuple[Run, Run]]:
-            scrambler = checks.Scrambler()
-            other = [
-                *map(scrambler.block, blocks),
-                *scrambler.arguments(arguments[len(blocks) :], rule.coordinates),
-            ]
-            return [(run, ours), (lambda: original(*other), lambda: rule.replacement(*other))]
+    def _settings(self, target: Target, block: Any) -> Description:
+        name, own, layers = arguments.settings_of(block)
+        stored = self.stored.get(target.key, ())
+        return name, tuple(entry for entry in own if entry[0] not in stored), layers
 
-        instance = id(blocks[0]) if blocks and isinstance(blocks[0], torch.nn.Module) else None
-        return self.ledger.choose((target.label, instance), run, ours, trials)
+    def call(self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call of a function or a method, with `self` among `args`."""
+        if _needs_originals():
+            return target.function.original(*args, **kwargs)
+        given = target.function.in_order(args, kwargs)
+        block = None if target.method is None else args[0]
+        rule = self._rule_for(target, block, given)
+        if rule is not None and given is not None:
+            inputs = given if block is None else given[1:]
+            types = self._result_types(target, rule, block, [], inputs)
+            if types is not None and self._takes_ours(types):
+                return _with_types(rule.replacement(*given), types)
+            if types is not None:
+                return self._run_as_reference(target.function.original, *args, **kwargs)
+        return target.function.original(*args, **kwargs)
 
-    def _set_up(
-        self, target: discovery.Target, _: Callable[..., Any], run: Run, arguments: list[Any]
-    ) -> None:
-        block = arguments[0]
-        rule = self._rule_for(target, block, True)
-        if rule is None:
-            run()
-            return
-        prepared = _Prepared(rule, arguments[1:], None)
-        self._prepared[id(block)] = block, prepared
-        if self.ledger.checking or not self.ledger.replaces((target.label, None)):
-            run()
+    def set_up(self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The first step of a block that has two."""
+        assert target.setup is not None
+        block, given = args[0], target.setup.in_order(args, kwargs)
+        two_steps.forget(block)
+        rule = None if _needs_originals() else self._rule_for(target, block, given)
+        if rule is None or given is None or not self._can_put_off(target, block):
+            return target.setup.original(*args, **kwargs)
+        # The model may write to these before the second step.
+        inputs = samples.cloned(given[1:])
+        try:
+            ours = rule.replacement(block, *inputs)
+        except Exception:
+            self.keep(target, "our op cannot take this call")
+            return target.setup.original(*args, **kwargs)
+        pending = Pending(self, target, rule, inputs, ours)
+        two_steps.put_off(block, pending, self.stored[target.key])
+        if self.is_reference:
+            _run_first_step(pending, lambda: target.setup.original(*args, **kwargs))  # type: ignore[union-attr]
+        return None
 
-    def _use(
+    def _can_put_off(self, target: Target, block: Any) -> bool:
+        """Only if a read of anything that the first step stores is sure to be noticed."""
+        is_prepared = target.setup_name == "__init__" and (
+            isinstance(block, nn.Module) or len(getattr(block, "__dict__", "none")) > 0
+        )
+        if is_prepared or any(hasattr(type(block), name) for name in self.stored[target.key]):
+            self.keep(target, "its class holds state of its own")
+            return False
+        return True
+
+    def use(self, pending: Pending, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The second step."""
+        target, block = pending.target, args[0]
+        given = target.function.in_order(args, kwargs)
+        assigned = (
+            [] if pending.has_run else two_steps.assigned_since(block, self.stored[target.key])
+        )
+        if len(assigned) > 0:
+            self.keep(target, f"the model sets its attribute '{assigned[0]}'")
+        elif self._rule_for(target, block, given) is not None and given is not None:
+            types = self._result_types(target, pending.rule, block, pending.arguments, given[1:])
+            if types is not None and self._takes_ours(types):
+                return _with_types(pending.ours(*given[1:]), types)
+        if not pending.has_run:
+            two_steps.catch_up(block, pending)
+        return target.function.original(*args, **kwargs)
+
+    def call_function(
         self,
-        target: discovery.Target,
-        setup: Callable[..., Any],
+        op: str,
+        ours: Callable[..., Any],
         original: Callable[..., Any],
-        run: Run,
-        arguments: list[Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
     ) -> Any:
-        block, *inputs = arguments
-        if id(block) not in self._prepared:
-            return run()
-        prepared = self._prepared[id(block)][1]
-        rule = prepared.rule
+        """A call of one of PyTorch's own functions, which `ours` computes too."""
+        if torch.compiler.is_dynamo_compiling():
+            return ours(*args, **kwargs)
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            self._let_original_object(op, original, args, kwargs)
+        name = getattr(original, "_qualified_op_name", f"torch::{original.__name__}")
+        try:
+            result = ours(*args, **kwargs)
+        except PluginError as error:
+            result = original(*args, **kwargs)
+            verdict = Verdict(False, f"our op cannot take this call ({first_line(error)})")
+        else:
+            verdict = Verdict(True, "known by identity", (op,))
+        self.ledger.add(name.replace("::", "."), verdict)
+        return result
 
-        def ours() -> Any:
-            prepared.ours = prepared.ours or rule.replacement(block, *prepared.arguments)
-            return prepared.ours(*inputs)
+    def _let_original_object(
+        self, op: str, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """Ours take calls that PyTorch refuses, so each new kind of call goes to PyTorch first."""
+        values = [*args, *kwargs.values()]
+        kind = op, *(x.shape if isinstance(x, Tensor) else repr(x) for x in values)
+        if kind in self._accepted or len(self._accepted) >= _MOST_KINDS_OF_CALL:
+            return
+        accepted, self._accepted = self._accepted, frozenset()
+        with torch.no_grad(), torch._C.DisableTorchFunction():
+            original(*args, **kwargs)
+        # Whether indices fit an unpooling depends on the size of the map that was pooled.
+        stale = {other for other in accepted if op == "PoolND" and other[0] == "UnpoolND"}
+        self._accepted = accepted - stale | {kind}
 
-        def trials() -> list[tuple[Run, Run]]:
-            scrambler = checks.Scrambler()
-            other = scrambler.block(block)
-            first = scrambler.arguments(prepared.arguments)
-            second = scrambler.arguments(inputs, rule.coordinates)
 
-            def both_steps() -> Any:
-                setup(other, *first)
-                return original(other, *second)
+def _run_first_step(pending: Pending, step: Callable[[], Any]) -> None:
+    pending.has_run = True
+    try:
+        step()
+    except Exception as error:
+        if not trials.cannot_run_here(error):
+            raise
 
-            # Trials record no gradients, so they must not leave their own state in `prepared`.
-            return [
-                (run, lambda: rule.replacement(block, *prepared.arguments)(*inputs)),
-                (both_steps, lambda: rule.replacement(other, *first)(*second)),
-            ]
 
-        return self.ledger.choose((target.label, None), run, ours, trials)
+def _needs_originals() -> bool:
+    """Ours have no forward-mode derivatives, and no batching rules."""
+    return not torch.compiler.is_compiling() and is_transformed()
+
+
+def _with_types(result: Any, types: tuple[torch.dtype, ...]) -> Any:
+    if len(types) == 0:
+        return result
+    if isinstance(result, Tensor):
+        return result if result.dtype == types[0] else result.to(types[0])
+    remaining = iter(types)
+    return pytree.tree_map_only(
+        Tensor, lambda y: y.to(next(remaining)) if y.is_floating_point() else y, result
+    )

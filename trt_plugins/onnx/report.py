@@ -26,6 +26,12 @@ class Report:
     unchecked: str | None = None
     #: How many nodes are neither standard nor ours, by `domain::op`. Each needs its own library.
     foreign_nodes: dict[str, int] = field(default_factory=dict)
+    #: The inputs on which the file and the model were compared.
+    checked_on: list[str] = field(default_factory=list)
+    #: Where the file differs from the model by more than rounding explains.
+    departures: list[str] = field(default_factory=list)
+    #: What the check would have compared and could not, with the reason.
+    not_compared: list[str] = field(default_factory=list)
 
     def describe(self, model: ir.Model) -> None:
         """Fills in what the finished model holds."""
@@ -55,9 +61,12 @@ class Report:
             ("Replaced", self.replaced),
             ("Kept", self.kept),
             ("TensorRT rejects", self.rejected_by_tensorrt),
+            ("Not compared", self.not_compared),
+            ("WRONG", self.departures),
         ):
             lines += [f"{title}: {entry}" for entry in entries]
         if self.max_difference is not None:
+            lines.append(f"Compared on: {'; '.join(self.checked_on)}")
             lines.append(f"Largest difference from the model: {self.max_difference:.3g}")
         if self.unchecked:
             lines.append(f"Not checked against the model: {self.unchecked}")

@@ -82,6 +82,8 @@ def _teach_default_exporter(name: str, op: native.Op, split: Split, node_for: No
         # The base class would parse the function's source for these, and warn of its *arguments.
         function_ir: Any = types.SimpleNamespace(domain=native.DOMAIN, name=name)
 
+    current_recorder: Any = evaluator.default
+
     # onnxscript reads annotations as ONNX types.
     def lower(*arguments):  # type: ignore[no-untyped-def]
         inputs, attributes = split(arguments)
@@ -95,8 +97,7 @@ def _teach_default_exporter(name: str, op: native.Op, split: Split, node_for: No
             num_outputs=outputs,
             version=1 if domain else None,
         )
-        recorder: Any = evaluator.default()
-        recorder.nodes.append(node)
+        current_recorder().nodes.append(node)
         return node.outputs[0] if outputs == 1 else tuple(node.outputs)
 
     # No public registry reaches a bare torch.onnx.export, so this is the one that `torch_op` fills.
