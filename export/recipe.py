@@ -48,6 +48,6 @@ def main(build: Callable[..., Recipe], variants: tuple[str, ...] = ()) -> None:
         report = recipe.export(
             given.target, given.size, dtype=getattr(torch, given.dtype), portable=given.portable
         )
-    except (trt_plugins.PluginError, OSError) as error:
-        parser.exit(2, f"{first_line(error)}\n")
+    except Exception as error:  # Upstream's loaders raise anything for a damaged checkpoint.
+        parser.exit(2, f"{parser.prog}: {type(error).__name__}: {first_line(error)}\n")
     print(report)

@@ -169,6 +169,7 @@ def test_nodes_out_of_order(tmp_path):
         (11, "z = Dropout<ratio = 0.5>(x)"),
         (11, "z = RoiAlign<output_height = 2, output_width = 3>(x, box, image)"),
         (13, "a = ReduceMean<axes = [1]>(x) b = ReduceMean<axes = [2]>(x) z = Add(a, b)"),
+        (13, "a = GreaterOrEqual(x, x) b = Cast<to = 1>(a) z = Mul(x, b)"),
         (13, "z = BatchNormalization(x, two, two, two, two)"),
     ],
 )

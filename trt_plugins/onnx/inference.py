@@ -97,10 +97,11 @@ def _through_library(node: ir.Node) -> list[ir.Value]:
 def _through_onnx(node: ir.Node, model: ir.Model) -> list[ir.Value]:
     """Asks ONNX about a copy of the node, whose values are named by their position."""
     nested = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
-    if any(value.type is None for value in graphs.inputs_of(node)) or any(
-        attribute.type in nested for attribute in node.attributes.values()
-    ):
+    if any(attribute.type in nested for attribute in node.attributes.values()):
         return []
+    if any(value.type is None for value in graphs.inputs_of(node)):
+        is_cast = graphs.is_standard(node, "Cast")
+        return [_stand_in(_cast_type(node), None)] if is_cast else []
     copy, types, data = ir.serde.serialize_node(node), {}, {}
     for at, value in enumerate(node.inputs):
         if value is not None:
@@ -116,13 +117,17 @@ def _through_onnx(node: ir.Node, model: ir.Model) -> list[ir.Value]:
     version = graphs.opset(model) if node.domain == "" else model.opset_imports.get(node.domain, 0)
     imports = [onnx.helper.make_opsetid(*entry) for entry in model.opset_imports.items()]
     with contextlib.suppress(*_REFUSALS):
-        if node.op_identifier() in model.functions:
-            found = _infer_call(copy, types, imports, model)
-        elif onnx.defs.has(node.op_type, version, node.domain):
+        schema = None
+        if node.op_identifier() not in model.functions:
+            if not onnx.defs.has(node.op_type, version, node.domain):
+                return []
             schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+        if schema is not None and schema.has_type_and_shape_inference_function:
             found = onnx.shape_inference.infer_node_outputs(
                 schema, copy, types, data, opset_imports=imports
             )
+        else:
+            found = _infer_call(copy, types, imports, model)
     results = []
     for name in copy.output:
         described = found.get(name, onnx.TypeProto())
@@ -137,6 +142,10 @@ def _through_onnx(node: ir.Node, model: ir.Model) -> list[ir.Value]:
             result.shape = ir.Shape([*result.shape[:2], *spatial])
         results.append(result)
     return results
+
+
+def _cast_type(node: ir.Node) -> ir.DataType | None:
+    return next((dtype for dtype in ir.DataType if dtype == node.attributes["to"].value), None)
 
 
 def _has_disputed_sizes(node: ir.Node) -> bool:
@@ -180,6 +189,7 @@ def _infer_call(
     imports: list[onnx.OperatorSetIdProto],
     model: ir.Model,
 ) -> dict[str, onnx.TypeProto]:
+    """For a local function, or a standard operator that ONNX defines as a function."""
     inputs = [onnx.helper.make_value_info(*entry) for entry in types.items()]
     alone = onnx.helper.make_model(
         onnx.helper.make_graph([call], "call", inputs, []),
