@@ -144,6 +144,26 @@ def test_sizes_that_onnx_mispredicts_are_not_baked_in(node, tmp_path):
     convert_and_compare(model, tmp_path, {"x": X}, portable=True)
 
 
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ('kernel_shape = [1, 1], strides = [4, 5], auto_pad = "SAME_UPPER"', "stride above"),
+        ('kernel_shape = [2, 2], dilations = [2, 2], auto_pad = "SAME_LOWER"', "dilations"),
+        ('kernel_shape = [3, 2], strides = [2, 2], auto_pad = "VALID", ceil_mode = 1', "ceil_mode"),
+        ("kernel_shape = [2, 2], dilations = [5, 1], pads = [1, 0, 1, 0]", "only padding"),
+        ("kernel_shape = [2, 2], storage_order = 1", "column-major"),
+    ],
+)
+def test_disputed_pooling_is_kept_with_its_reason(settings, reason, tmp_path):
+    model = parse(
+        f"""g (float[1, 2, 4, 5] x) => (float[?, ?, ?, ?] y, int64[?, ?, ?, ?] i) {{
+            y, i = MaxPool<{settings}>(x)
+        }}"""
+    )
+    written, report = convert_and_compare(model, tmp_path, {"x": X})
+    assert op_types(written) == ["MaxPool"] and reason in report.kept[0]
+
+
 def test_nodes_out_of_order(tmp_path):
     model = parse(f"{HEAD} {{ y = {CORNER}(z) z = Neg(x) }}")
     convert_and_compare(model, tmp_path, {"x": X}, portable=True)
