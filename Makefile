@@ -73,6 +73,6 @@ clean:
 build/tensorrt-lean/%: | .venv/installed
 	$(PIP) --no-deps --target $@ tensorrt-lean-cu13-libs==$* tensorrt-lean-cu13-bindings==$* || test "$$(uname -m)" != x86_64
 
-build/third-party/installed: export/requirements.txt | .venv/installed
-	$(PIP) --no-deps --upgrade --target build/third-party -r $<
+build/third-party/installed: export/requirements.txt tests/full/requirements.txt | .venv/installed
+	$(PIP) --no-deps --upgrade --target build/third-party $(addprefix -r ,$^)
 	touch $@

@@ -73,18 +73,16 @@ def test_warns_at_the_precision_of_the_type(export, dtype, error):
 
 def test_one_wrong_value_is_enough(export):
     def network(x):
-        return (
-            x + torch.onnx.is_in_onnx_export() * (torch.arange(x.numel()) == 7).view(x.shape) * 0.01
-        )
+        error = 0.01 if torch.onnx.is_in_onnx_export() else 0.0
+        return x + error * (torch.arange(x.shape[0]) == 7)
 
     with pytest.warns(UserWarning, match="departs"):
-        export(network, torch.randn(1, 8, 128, 128))
+        export(network, torch.randn(100_000))
 
 
 def test_model_that_amplifies_its_rounding_draws_no_warning(export):
-    layer = nn.Conv2d(64, 64, 3)
-    report = export(hosts.Function(lambda x: (1000 * layer(x)).sin()), torch.randn(1, 64, 8, 8))
-    assert report.max_difference > 1e-4
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), hosts.Function(lambda x: (1000 * x).sin()))
+    assert export(model, torch.randn(1, 64, 8, 8)).max_difference > 1e-4
 
 
 def test_random_output_is_not_vouched_for(export):
@@ -120,7 +118,7 @@ def test_invalid_file_is_an_error(export, tmp_path):
 
         @staticmethod
         def symbolic(g, x):
-            return g.op("Add", x, g.op("Constant", value_t=torch.tensor(1)))
+            return g.op("Not", x)
 
     with pytest.raises(PluginError, match="not valid"):
         export(Mistyped.apply, feature_map())

@@ -109,7 +109,7 @@ def suppressed(x):
 IN_FLOAT32 = {
     "sum": (lambda x: x.sum((2, 3)) / 64, ["ReduceSum"]),
     "mean of products": (lambda x: (x * x.flip(3)).mean(1), ["Mul"]),
-    "all pairs": (lambda x: x.flatten(2).mT @ x.flatten(2) / 16, ["MatMul"]),
+    "all pairs": (lambda x: x.flatten(2).transpose(1, 2) @ x.flatten(2) / 16, ["MatMul"]),
     "norm": (lambda x: x / (x.pow(2).mean(1, keepdim=True) + 1e-8).sqrt(), ["Pow", "Div"]),
     "exponential": (lambda x: x.exp(), ["Exp"]),
     "pixels": (lambda x: x.sigmoid() * 1333, ["Mul"]),

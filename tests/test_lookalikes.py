@@ -36,6 +36,14 @@ def zeroes_far_columns(block, x, y):
     return y
 
 
+def scales_large_areas(block, x, y):
+    height, width = float(x.shape[2]), float(x.shape[3])
+    area = height * width
+    if area > 1e6:
+        return 2 * y
+    return y
+
+
 def on_result(function, **attributes):
     return lambda: blocks.carafe_with(on_result=function, **attributes)
 
@@ -55,6 +63,7 @@ LOOKALIKES = {
     "multiples": (on_result(lambda _, x, y: y if x.size(3) % 97 else 2 * y), "branches"),
     "large batches": (on_result(lambda _, x, y: 2 * y if len(x) > 8 else y), "branches"),
     "plain int": (on_result(lambda _, x, y: y * max(1, int(x.size(2)) // 4000)), "branches"),
+    "through variables": (on_result(scales_large_areas), "branches"),
     "batches": (on_result(lambda _, x, y: y if x.shape[0] == 1 else 2 * y), "differs from ours"),
     "far columns": (on_result(zeroes_far_columns), "differs from ours"),
     "values": (on_result(lambda _, x, y: y / 2 if y.sum().item() > 1e30 else y), "reads a tensor"),
@@ -177,7 +186,15 @@ def raising(error):
     return fail
 
 
-@pytest.mark.parametrize("error", [AssertionError(), ValueError("bad size"), RuntimeError("oops")])
+@pytest.mark.parametrize(
+    "error",
+    [
+        AssertionError(),
+        ValueError("bad size"),
+        RuntimeError("oops"),
+        NotImplementedError("odd kernels"),
+    ],
+)
 def test_models_own_error_propagates(error, tmp_path):
     x = torch.randn(1, 3, 6, 7)
     with pytest.raises(type(error)), warnings.catch_warnings(action="ignore"):

@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from trt_plugins import deconv_policy, ops
+from trt_plugins.capture.reach import local_names
 from trt_plugins.capture.stand_ins import checkpoint_region
 from trt_plugins.ops._arguments import per_axis
 from trt_plugins.ops._operator import is_transformed
@@ -69,18 +70,16 @@ def _drops_second_result(code: types.CodeType, offset: int) -> bool:
     """Whether the call at `offset` is followed by `[0]`, `.values`, or `a, unused = `."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     after = [step for step in steps if step.offset > offset and step.opname != "CALL"][:3]
-    if after[0].opname == "UNPACK_SEQUENCE" and after[1].opname.startswith("STORE_FAST"):
-        names = after[1].argval if isinstance(after[1].argval, tuple) else (0, after[2].argval)
-        is_local = "STORE_FAST" in after[2].opname or after[1].opname == "STORE_FAST_STORE_FAST"
-        loads = [step.argval for step in steps if "LOAD_FAST" in step.opname]
-        loaded = {
-            name for entry in loads for name in (entry if isinstance(entry, tuple) else [entry])
-        }
-        return is_local and names[1] not in loaded
-    is_first = after[0].argval == 0 and (
-        after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]"
-    )
-    return is_first or (after[0].opname == "LOAD_ATTR" and after[0].argval == "values")
+    if after[0].opname == "UNPACK_SEQUENCE":
+        stores = after[1:2] if isinstance(after[1].argval, tuple) else after[1:3]
+        second = stores[-1].argval[-1] if len(stores) == 1 else stores[-1].argval
+        is_local = all(step.opname.startswith("STORE_FAST") for step in stores)
+        return (
+            is_local and isinstance(second, str) and second not in local_names(steps, "LOAD_FAST")
+        )
+    if after[0].opname == "LOAD_ATTR":
+        return after[0].argval == "values"
+    return after[0].argval == 0 and (after[1].opname == "BINARY_SUBSCR" or after[1].argrepr == "[]")
 
 
 def _caller_drops_second_result() -> bool:

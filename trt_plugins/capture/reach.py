@@ -4,10 +4,11 @@
 never a result.
 """
 
+import dis
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,6 +40,12 @@ def names_in(code: types.CodeType) -> Iterator[str]:
             yield from (entry for entry in constant if isinstance(entry, str))
         elif isinstance(constant, str) and constant.isidentifier():
             yield constant
+
+
+def local_names(steps: Iterable[dis.Instruction], action: str) -> set[str]:
+    """The variables that these instructions load or store. Some Pythons do two in one instruction."""
+    named = [step.argval for step in steps if action in step.opname]
+    return {name for entry in named for name in (entry if isinstance(entry, tuple) else [entry])}
 
 
 def _attributes(owner: Any) -> dict[str, Any]:

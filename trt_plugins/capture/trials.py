@@ -68,8 +68,9 @@ class _Refused(Exception):
 
 def cannot_run_here(error: Exception) -> bool:
     """Whether a compiled extension or a device is missing. Any other error is the model's own."""
-    is_missing = isinstance(error, ImportError | NotImplementedError)
-    return is_missing or bool(_MISSING_EXTENSION_OR_DEVICE.search(str(error)))
+    if isinstance(error, NotImplementedError):
+        return not str(error) or bool(re.search("cpu|gpu|cuda|cupy", str(error), re.IGNORECASE))
+    return isinstance(error, ImportError) or bool(_MISSING_EXTENSION_OR_DEVICE.search(str(error)))
 
 
 def _floats(tree: Any) -> list[Tensor]:
@@ -184,14 +185,14 @@ class _Judge:
         channels = maps[0][1] if maps and len(maps[0]) > 1 else 1
         long = min(max(2**16 // max(channels, 1), 130), 1100)
         return [
-            [(2, 19, 22), (2, 35, 70)],
-            [(1, 32, 32, 1e5), (1, 64, 64, 1e5)],
-            [(3, 17, 16, 1e-4)],
+            [(2, 9, 11), (2, 19, 22), (2, 35, 70)],
+            [(1, 24, 24, 1e5), (1, 64, 64, 1e5)],
+            [(3, 5, 4, 1e-4), (3, 17, 16, 1e-4), (3, 33, 66, 1e-4)],
             [(1, 1, 5)],
             [(1, 5, 1)],
             [(1, 2, long), (1, 17, 130)],
             [(1, long, 2), (1, 130, 17)],
-            [(1, 18, 21, 1, True), (1, 34, 66, 1, True)],
+            [(1, 6, 7, 1, True), (1, 18, 21, 1, True), (1, 34, 66, 1, True)],
         ]
 
     def _require_expected_operations(self, trial: _Trial) -> None:
@@ -203,8 +204,8 @@ class _Judge:
             raise _Refused("it reads a tensor's values in Python, and may branch on them")
         raise _Refused(f"it differs from ours: it also runs {', '.join(sorted(unexpected))}")
 
-    def _try(self, size: tuple[Any, ...]) -> bool:
-        """False if the original does not run at this size."""
+    def _try(self, size: tuple[Any, ...], is_last: bool) -> bool:
+        """False if the original needs a larger map: it fails at this size, or gives NaN."""
         sampler, our_error, ours = Sampler(*size), None, None
         trial = _Trial(self._case, sampler)
         try:
@@ -229,6 +230,8 @@ class _Judge:
         if theirs is None:
             return False
         self._compare(trial, (theirs, trial.layers.inputs), (ours, our_layer_inputs))
+        if not is_last and not all(y.isfinite().all() for y in _floats(theirs)):
+            return False
         self._passed.append((size, trial.watch))
         if sampler.own_types:
             self._types = tuple(y.dtype for y in _floats(theirs))
@@ -288,7 +291,7 @@ class _Judge:
 
     def verdict(self) -> Verdict:
         for sizes in self._plan():
-            any(self._try(size) for size in sizes)
+            any(self._try(size, size is sizes[-1]) for size in sizes)
             if self._failure and not self._passed and cannot_run_here(self._failure):
                 self._require_nothing_more_in_its_code()
                 reason = (

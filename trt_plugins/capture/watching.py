@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trt_plugins import native
-from trt_plugins.capture.reach import is_library
+from trt_plugins.capture.reach import is_library, local_names
 from trt_plugins.ops._operator import OP_NAMES
 
 # One instruction of one function.
@@ -180,14 +180,26 @@ for _name in ("lt", "le", "eq", "ne", "ge", "gt"):
     setattr(_Size, f"__{_name}__", _comparison(getattr(operator, _name)))
 
 
-def _orders_plain_numbers(code: types.CodeType, watched: set[Place]) -> bool:
-    """Whether the function has a `<`, a `min` or the like that no watched size took part in."""
-    return any(
-        (step.opname == "COMPARE_OP" and step.argval in ("<", "<=", ">", ">="))
-        or (step.opname == "LOAD_GLOBAL" and step.argval in ("min", "max"))
-        for step in dis.get_instructions(code)
-        if (code, step.offset) not in watched
-    )
+def _is_compared_later(place: Place) -> bool:
+    """Whether the number that a size became at `place` reaches a comparison, `min` or `max`.
+
+    It is followed line by line, through variables and plain arithmetic.
+    """
+    code, offset = place
+    lines: dict[Any, list[dis.Instruction]] = collections.defaultdict(list)
+    for step in dis.get_instructions(code):
+        lines[step.positions and step.positions.lineno].append(step)
+    holders: set[str] = set()
+    for steps in lines.values():
+        is_start = any(step.offset == offset for step in steps)
+        if not (is_start or holders & local_names(steps, "LOAD_FAST")):
+            continue
+        called = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+        if called & {"min", "max"} or any(step.opname == "COMPARE_OP" for step in steps):
+            return True
+        if is_start or not any(step.opname.startswith("CALL") for step in steps):
+            holders |= local_names(steps, "STORE_FAST")
+    return False
 
 
 def open_branches(watches: Sequence[Watch]) -> Iterator[tuple[Place, int | None]]:
@@ -205,7 +217,7 @@ def open_branches(watches: Sequence[Watch]) -> Iterator[tuple[Place, int | None]
         asked = [question for questions in by_run for question in questions]
         answers = {question.answer for question in asked}
         if None in answers:
-            if _orders_plain_numbers(place[0], places):
+            if _is_compared_later(place):
                 yield place, None
         elif len(answers) == 1 and not all(question.is_settled_by_trials for question in asked):
             yield place, next(at for at, questions in enumerate(by_run) if questions)

@@ -178,7 +178,8 @@ class _Chooser:
         if not graphs.is_standard(node, *_CONVOLUTIONS, *_PRODUCTS):
             return False
         weights = [value for value in _data(node)[:2] if value not in self._varying]
-        if not weights or _divisor_after(node) >= _MODERATE**2:
+        # A large fixed divisor marks a plain sum. A varying one is a norm, which trained layers allow.
+        if not weights or _MODERATE**2 <= _divisor_after(node) < np.inf:
             return False
         # A matrix this small is a camera or a rotation, and what it multiplies is coordinates.
         sizes = graphs.sizes_of(weights[0])
