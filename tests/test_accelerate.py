@@ -273,6 +273,26 @@ def test_lookup_whose_state_the_model_touches(use):
     assert_matches(model(*inputs), match(*inputs))
 
 
+def test_lookup_that_remembers_its_earlier_calls():
+    class CorrBlock(nn.Module):
+        num_levels, radius = 1, 1
+
+        def build_pyramid(self, a, b):
+            self.builds += 1
+            self.lookup = blocks.CorrBlock(a, b, 1, 1)
+
+        def index_pyramid(self, coords):
+            return self.lookup(coords)
+
+    block, x = CorrBlock(), torch.randn(1, 2, 4, 4)
+    block.builds = 0
+    model = hosts.Function(lambda x: (block.build_pyramid(x, x), block.index_pyramid(x))[1])
+    expected = model(x)
+    with pytest.warns(UserWarning, match="holds state"):
+        assert_matches([trt_plugins.accelerate(model)(x), model(x)], [expected] * 2)
+    assert block.builds == 3
+
+
 def test_torchvision_raft():
     model = torchvision.models.optical_flow.raft_small().eval().requires_grad_(False)
     images = torch.rand(2, 1, 3, 128, 136)

@@ -10,32 +10,60 @@ from torch import Tensor, nn
 from trt_plugins import ops
 from trt_plugins.errors import PluginError
 from trt_plugins.ops._arguments import Ints, is_listed
+from trt_plugins.ops._layouts import check_memory_format
 
 
-class _Configured(nn.Module):
+class _Module(nn.Module):
+    #: Of the outputs, as in `trt_plugins.ops`. Every constructor takes it as a keyword.
+    memory_format = torch.contiguous_format
+
+    def __init__(self, memory_format: torch.memory_format = torch.contiguous_format) -> None:
+        super().__init__()
+        check_memory_format(memory_format)
+        if memory_format is not torch.contiguous_format:
+            self.memory_format = memory_format
+
+
+class _Configured(_Module):
     """Keeps a function's keyword arguments as attributes."""
 
-    def __init__(self, **settings: Any) -> None:
-        super().__init__()
+    def __init__(
+        self, memory_format: torch.memory_format = torch.contiguous_format, **settings: Any
+    ) -> None:
+        super().__init__(memory_format)
         self._setting_names = tuple(settings)
         self.__dict__.update(settings)
 
     def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self._setting_names}
+        names = (*self._setting_names, "memory_format")
+        return {name: getattr(self, name) for name in names}
 
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+        given = {name: value for name, value in self._settings().items() if name in vars(self)}
+        return ", ".join(f"{name}={value!r}" for name, value in given.items())
 
 
 class CARAFE(_Configured):
-    def __init__(self, kernel_size: int, group_size: int = 1, scale_factor: int = 2) -> None:
-        super().__init__(kernel_size=kernel_size, group_size=group_size, scale_factor=scale_factor)
+    def __init__(
+        self,
+        kernel_size: int,
+        group_size: int = 1,
+        scale_factor: int = 2,
+        *,
+        memory_format: torch.memory_format = torch.contiguous_format,
+    ) -> None:
+        super().__init__(
+            kernel_size=kernel_size,
+            group_size=group_size,
+            scale_factor=scale_factor,
+            memory_format=memory_format,
+        )
 
     def forward(self, features: Tensor, masks: Tensor) -> Tensor:
         return ops.carafe(features, masks, **self._settings())
 
 
-class CARAFEPack(nn.Module):
+class CARAFEPack(_Module):
     """CARAFE with the two convolutions that predict its masks, as in mmcv."""
 
     def __init__(
@@ -47,8 +75,10 @@ class CARAFEPack(nn.Module):
         encoder_kernel: int = 3,
         encoder_dilation: int = 1,
         compressed_channels: int = 64,
+        *,
+        memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        super().__init__()
+        super().__init__(memory_format)
         self.channels, self.compressed_channels = channels, compressed_channels
         self.scale_factor, self.up_kernel, self.up_group = scale_factor, up_kernel, up_group
         self.encoder_kernel, self.encoder_dilation = encoder_kernel, encoder_dilation
@@ -72,7 +102,14 @@ class CARAFEPack(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.content_encoder(self.channel_compressor(x))
-        return ops.carafe_logits(x, logits, self.up_kernel, self.up_group, self.scale_factor)
+        return ops.carafe_logits(
+            x,
+            logits,
+            self.up_kernel,
+            self.up_group,
+            self.scale_factor,
+            memory_format=self.memory_format,
+        )
 
 
 class Correlation(_Configured):
@@ -86,8 +123,10 @@ class Correlation(_Configured):
 
 
 class CorrLookup(_Configured):
-    def __init__(self, radius: Ints = 4) -> None:
-        super().__init__(radius=radius)
+    def __init__(
+        self, radius: Ints = 4, *, memory_format: torch.memory_format = torch.contiguous_format
+    ) -> None:
+        super().__init__(radius=radius, memory_format=memory_format)
 
     def forward(self, fmap1: Tensor, pyramid: Sequence[Tensor], coords: Tensor) -> Tensor:
         return ops.corr_lookup(fmap1, pyramid, coords, **self._settings())
@@ -143,6 +182,7 @@ class ConvTranspose(_Convolution):
         *,
         activation: str | None = None,
         dims: int | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
         geometry = dict(
             stride=stride, padding=padding, output_padding=output_padding, dilation=dilation
@@ -154,6 +194,7 @@ class ConvTranspose(_Convolution):
             bias * out_channels,
             groups=groups,
             activation=activation,
+            memory_format=memory_format,
             **geometry,
         )
 
@@ -177,6 +218,7 @@ class Conv(_Convolution):
         *,
         activation: str | None = None,
         dims: int | None = None,
+        memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
         geometry = dict(stride=stride, padding=padding, dilation=dilation)
         super().__init__(
@@ -186,6 +228,7 @@ class Conv(_Convolution):
             bias * out_channels,
             groups=groups,
             activation=activation,
+            memory_format=memory_format,
             **geometry,
         )
 
@@ -195,10 +238,18 @@ class Conv(_Convolution):
 
 class RoIPool(_Configured):
     def __init__(
-        self, output_size: Ints, spatial_scale: float = 1.0, convention: str = "torchvision"
+        self,
+        output_size: Ints,
+        spatial_scale: float = 1.0,
+        convention: str = "torchvision",
+        *,
+        memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
         super().__init__(
-            output_size=output_size, spatial_scale=spatial_scale, convention=convention
+            output_size=output_size,
+            spatial_scale=spatial_scale,
+            convention=convention,
+            memory_format=memory_format,
         )
 
     def forward(self, x: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
@@ -206,8 +257,10 @@ class RoIPool(_Configured):
 
 
 class CornerPool(_Configured):
-    def __init__(self, mode: str) -> None:
-        super().__init__(mode=mode)
+    def __init__(
+        self, mode: str, *, memory_format: torch.memory_format = torch.contiguous_format
+    ) -> None:
+        super().__init__(mode=mode, memory_format=memory_format)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.corner_pool(x, **self._settings())

@@ -19,6 +19,7 @@ SUITES = [
     "gradients",
     "half_precision",
     "lookalikes",
+    "memory_format",
     "pytorch",
 ]
 

@@ -10,10 +10,10 @@ def ops_run_by(model, *inputs, **keywords):
     """How often one call of the model runs each of our ops, not counting capture's trials."""
     counts, run = collections.Counter(), _eager.run
 
-    def counted(op, *rest):
+    def counted(op, *rest, **options):
         if not threading.current_thread().name.startswith(THREAD_NAME):
             counts[op] += 1
-        return run(op, *rest)
+        return run(op, *rest, **options)
 
     with mock.patch.object(_eager, "run", counted):
         model(*inputs, **keywords)

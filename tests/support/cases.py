@@ -135,9 +135,11 @@ def corr_lookup(draw):
         :, : 1 if along_x else 2
     ]
 
-    def ours(fmap1, fmap2, coords):
-        pyramid = ops.corr_pyramid(fmap2, levels, along_x=along_x)
-        return ops.corr_lookup(fmap1, pyramid, coords, (0 if along_x else radius, radius))
+    def ours(fmap1, fmap2, coords, **options):
+        pyramid = ops.corr_pyramid(fmap2, levels, along_x=along_x, **options)
+        return ops.corr_lookup(
+            fmap1, pyramid, coords, (0 if along_x else radius, radius), **options
+        )
 
     def reference(fmap1, fmap2, coords):
         return stock.AllPairs(fmap1, fmap2, levels, radius, along_x)(coords)

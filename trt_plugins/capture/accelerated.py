@@ -19,6 +19,7 @@ from trt_plugins.capture import discovery, functions, session, stand_ins, two_st
 from trt_plugins.capture.discovery import Target
 from trt_plugins.capture.reach import Reach, class_of
 from trt_plugins.capture.session import Capture
+from trt_plugins.ops._layouts import ROW_MAJOR, check_memory_format, preferring
 
 Model = TypeVar("Model", bound=nn.Module)
 _REPLICATE = "_replicate_for_data_parallel"
@@ -35,6 +36,8 @@ class _Route:
     uses_stand_ins: bool = False
     #: The `deconv` policy, if its code reaches one of PyTorch's functions that we know.
     functions: str | None = None
+    #: Whether it is one of our own modules, which needs only to be given the memory format.
+    is_ours: bool = False
 
 
 class _Swap:
@@ -88,6 +91,8 @@ class _Swap:
 
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         route = self.route
+        if route.capture is not None and route.is_ours:
+            return preferring(route.capture.memory_format, self._own_forward, *args, **kwargs)
         if route.capture is None or route.target is None:
             return self._own_forward(*args, **kwargs)
         return route.capture.call(route.target, (self.module, *args), kwargs)
@@ -109,18 +114,24 @@ class _Swap:
 class _Forward(_Swap):
     """The model's own `forward`. Deleting it takes every swap away."""
 
-    def __init__(self, module: nn.Module, deconv: str, previous: Any = None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        deconv: str,
+        previous: Any = None,
+        memory_format: torch.memory_format = ROW_MAJOR,
+    ) -> None:
         super().__init__(module, previous)
-        self.deconv = deconv
+        self.deconv, self.memory_format = deconv, memory_format
         #: The modules with a swap. None until they are found, as after unpickling.
         self.swapped: list[nn.Module] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Forward, (self.module, self.deconv, self.previous)
+        return _Forward, (self.module, self.deconv, self.previous, self.memory_format)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
         module, previous, swapped = copy.deepcopy((self.module, self.previous, self.swapped), memo)
-        twin = _Forward(module, self.deconv, previous)
+        twin = _Forward(module, self.deconv, previous, self.memory_format)
         twin.route, twin.swapped = self.route, swapped
         return twin
 
@@ -130,7 +141,7 @@ class _Forward(_Swap):
         return super().__call__(*args, **kwargs)
 
     def install(self) -> None:
-        routes = _routes(self.module, self.deconv)
+        routes = _routes(self.module, self.deconv, self.memory_format)
         self.route = routes.pop(self.module, _Route())
         for module, route in routes.items():
             _Swap(module, _own_forward_of(module), route).install()
@@ -232,11 +243,17 @@ def _is_named(module: nn.Module, reach: Reach, target: Target) -> bool:
     return False
 
 
-def _routes(model: nn.Module, deconv: str) -> dict[nn.Module, _Route]:
+def _routes(
+    model: nn.Module, deconv: str, memory_format: torch.memory_format
+) -> dict[nn.Module, _Route]:
     reaches = _reaches(model)
     met = [value for reach in reaches.values() for value in reach.values.values()]
     targets = discovery.find_targets(set(map(class_of, met)))
-    capture, routes, named = Capture(targets, exporting=False), {}, set()
+    capture, routes, named = (
+        Capture(targets, exporting=False, memory_format=memory_format),
+        {},
+        set(),
+    )
     for module, reach in reaches.items():
         reached = {target for target in targets if _is_named(module, reach, target)}
         route = _Route(
@@ -244,15 +261,22 @@ def _routes(model: nn.Module, deconv: str) -> dict[nn.Module, _Route]:
             next((target for target in targets if _is_block(module, target)), None),
             bool(reached),
             deconv if _calls_known_functions(module, reach, deconv) else None,
+            memory_format is not ROW_MAJOR and type(module).__module__.startswith("trt_plugins."),
         )
-        if route.target or route.uses_stand_ins or route.functions:
+        is_known = isinstance(module, tuple(t.subject for t in targets if t.method))
+        if is_known or route.uses_stand_ins or route.functions or route.is_ours:
             routes[module] = route
         named |= reached
     weakref.finalize(capture, stand_ins.release, stand_ins.hold(named))
     return routes
 
 
-def accelerate(model: Model, *, deconv: str = "auto") -> Model:
+def accelerate(
+    model: Model,
+    *,
+    deconv: str = "auto",
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> Model:
     """Makes a model run its known blocks on our kernels, for inference and training.
 
     Each block is compared with ours on its first call, and kept with a warning if they differ.
@@ -261,12 +285,14 @@ def accelerate(model: Model, *, deconv: str = "auto") -> Model:
         model: Changed in place, and returned. `del model.forward` undoes it.
         deconv: Which transposed convolutions become ours: the depthwise ones ("auto"), all
             ("always") or none ("never").
+        memory_format: Of our ops' outputs. Use `torch.channels_last` with a channels-last model.
     """
     deconv_policy.check(deconv)
+    check_memory_format(memory_format)
     # `torch.compile` wraps a model, and traces the one inside.
     module = getattr(model, "_orig_mod", model)
     previous = _own_forward_of(module)
     if isinstance(earlier := vars(module).get("forward"), _Swap):
         earlier.remove()
-    _Forward(module, deconv, previous).install()
+    _Forward(module, deconv, previous, memory_format).install()
     return model

@@ -4,6 +4,7 @@ Both are described by nested tuples of constants, which `torch.compile` can trac
 """
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 Description = tuple[Any, ...]
+# The names that lead from a block to one of its attributes, through its layers.
+Path = tuple[str, ...]
+Settings = tuple[tuple[Path, Any], ...]
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
@@ -45,18 +49,29 @@ def has_hooks(layer: nn.Module) -> bool:
     return any(len(table) > 0 for table in tables)
 
 
-def settings_of(block: Any) -> Description:
+def settings_of(block: Any, path: Path = ()) -> Settings:
     """The block's plain attributes and training mode, and those of its layers."""
-    own = tuple(
-        (name, _frozen(value))
+    settings = [
+        ((*path, name), _frozen(value))
         for name, value in getattr(block, "__dict__", {}).items()
         if name not in _MODULE_TABLES and _is_setting(value)
-    )
-    layers = block._modules.items() if isinstance(block, nn.Module) else ()
-    inner = tuple(
-        (name, has_hooks(layer), settings_of(layer)) for name, layer in layers if layer is not None
-    )
-    return type(block).__name__, own, inner
+    ]
+    for name, layer in block._modules.items() if isinstance(block, nn.Module) else ():
+        settings += settings_of(layer, (*path, name))
+    return tuple(settings)
+
+
+def settings_at(block: Any, paths: Sequence[Path]) -> Settings:
+    """The same for known paths, in a way that `torch.compile` can follow and guard."""
+    return tuple((path, _frozen(functools.reduce(getattr, path, block))) for path in paths)
+
+
+def structure_of(block: Any) -> Description:
+    """The kinds of the block and of its layers, and which of those have hooks."""
+    if not isinstance(block, nn.Module):
+        return (type(block).__name__,)
+    layers = [layer for layer in block._modules.values() if layer is not None]
+    return type(block).__name__, *((has_hooks(layer), structure_of(layer)) for layer in layers)
 
 
 @contextlib.contextmanager

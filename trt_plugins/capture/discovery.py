@@ -97,7 +97,10 @@ def _accepts(replacement: Callable[..., Any], function: Function) -> bool:
 
 def _targets_of(subject: Any, label: str, rules: list[Rule]) -> Iterator[Target]:
     for method, setup_name in dict.fromkeys((rule.method, rule.setup) for rule in rules):
-        if isinstance(subject, type) == (method is None):
+        # State is kept on a block between its two steps, which a class with slots has no room for.
+        if isinstance(subject, type) == (method is None) or (
+            setup_name and "__dict__" not in dir(subject)
+        ):
             continue
         function = Function(subject) if method is None else _method(subject, method)
         setup = _method(subject, setup_name) if setup_name else None

@@ -34,6 +34,9 @@ class _ExportedFunctions(functions.Functions):
         if func in (torch.flip, Tensor.flip) and args:
             dims = [*args[1:], *kwargs.values()]
             return self._flipped(lambda: func(*args, **kwargs), args[0], dims)
+        if func is Tensor.type_as and len(args) == 2 and _is_same_kind(*args):
+            # PyTorch 2.11's exporter fails on a buffer that is cast to the type which it has.
+            return args[0]
         if func in _CONVOLUTIONS and len(args) > 1 and torch.jit.is_tracing():
             groups = functions.argument(args, kwargs, 6, "groups", 1)
             args = (args[0], _with_known_shape(args[1], groups), *args[2:])
@@ -65,6 +68,10 @@ class _ExportedFunctions(functions.Functions):
             return super().running_maximum(x, axis)
         pooled = self._pooled = ops.corner_pool(source, "top" if axis == 2 else "left")
         return self._flipped(lambda: pooled.flip(axis), pooled, [axis])
+
+
+def _is_same_kind(x: Tensor, other: Tensor) -> bool:
+    return (x.dtype, x.device) == (other.dtype, other.device)
 
 
 def _with_known_shape(weight: Tensor, groups: Any) -> Tensor:

@@ -17,6 +17,7 @@ from trt_plugins.capture.rules import Rule
 from trt_plugins.capture.trials import Verdict
 from trt_plugins.capture.two_steps import Pending
 from trt_plugins.errors import PluginError, first_line
+from trt_plugins.ops._layouts import ROW_MAJOR, preferring
 from trt_plugins.ops._operator import is_transformed
 
 # A block whose settings change on every call would otherwise be tried on every call.
@@ -37,9 +38,24 @@ def make_known(value: Any) -> None:
 
 
 @torch.compiler.assume_constant_result
-def _decide_while_compiling(capture_id: str, block_id: str, question: Description) -> Any:
-    is_known = not block_id or block_id in _by_id
-    return _by_id[capture_id].decide(_by_id.get(block_id), question) if is_known else None
+def _setting_paths(block_id: str) -> Any:
+    return tuple(path for path, _ in arguments.settings_of(_by_id.get(block_id)))
+
+
+@torch.compiler.assume_constant_result
+def _decide_while_compiling(capture_id: str, block_id: str, traced: Any, question: Any) -> Any:
+    # Trials need the real block, which has not yet seen what the traced code assigned to it.
+    block = _by_id.get(block_id)
+    is_current = (block is not None or not block_id) and arguments.settings_of(block) == traced
+    return _by_id[capture_id].decide(block, question) if is_current else None
+
+
+@torch.compiler.assume_constant_result
+def _drop_while_compiling(block_id: str, names: Any) -> bool:
+    """On the real block, since a trace still sees what it deleted itself."""
+    for name in names if block_id in _by_id else ():
+        vars(_by_id[block_id]).pop(name, None)
+    return True
 
 
 @torch.compiler.assume_constant_result
@@ -49,14 +65,22 @@ def _keep(capture_id: str, label: str, reason: str) -> bool:
 
 
 class Capture:
-    def __init__(self, targets: Iterable[Target], exporting: bool) -> None:
+    def __init__(
+        self,
+        targets: Iterable[Target],
+        exporting: bool,
+        memory_format: torch.memory_format = ROW_MAJOR,
+    ) -> None:
         self.targets = {target.key: target for target in targets}
         self.stored = {
             key: two_steps.stored_names(target)
             for key, target in self.targets.items()
             if target.setup
         }
-        self.exporting = exporting
+        self._cumulative = {
+            key for key in self.stored if two_steps.is_cumulative(self.targets[key])
+        }
+        self.exporting, self.memory_format = exporting, memory_format
         #: While set, blocks are judged, but the originals give the results wherever they can run.
         self.is_reference = False
         self.ledger = Ledger(warns=not exporting)
@@ -70,8 +94,12 @@ class Capture:
 
     def decide(self, block: Any, question: Description) -> tuple[torch.dtype, ...] | None:
         """The types to give our results, or None if the original is to run."""
-        key, rule_index, kind, _, *call = question
-        target, verdicts = self.targets[key], self._verdicts[key]
+        key, rule_index, kind, *call = question
+        target, verdicts, stored = self.targets[key], self._verdicts[key], self.stored.get(key, ())
+        settings = tuple(
+            entry for entry in arguments.settings_of(block) if entry[0][0] not in stored
+        )
+        question = (*question, settings, arguments.structure_of(block))
         if question in verdicts:
             verdict = verdicts[question]
         elif len(verdicts) >= _MOST_VERDICTS_PER_BLOCK:
@@ -124,20 +152,15 @@ class Capture:
             target.key,
             next(at for at, other in enumerate(target.rules) if other is rule),
             type(block) if is_constructed else None,
-            () if instance is None else self._settings(target, instance),
             described,
             len(first),
             two_steps.autocast_for(given),
             torch.is_grad_enabled() and not self.exporting,
         )
-        if torch.compiler.is_dynamo_compiling():
-            return _decide_while_compiling(self.id, _id_of(instance), question)
-        return self.decide(instance, question)
-
-    def _settings(self, target: Target, block: Any) -> Description:
-        name, own, layers = arguments.settings_of(block)
-        stored = self.stored.get(target.key, ())
-        return name, tuple(entry for entry in own if entry[0] not in stored), layers
+        if not torch.compiler.is_dynamo_compiling():
+            return self.decide(instance, question)
+        traced = arguments.settings_at(instance, _setting_paths(_id_of(instance)))
+        return _decide_while_compiling(self.id, _id_of(instance), traced, question)
 
     def call(self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call of a function or a method, with `self` among `args`."""
@@ -150,7 +173,7 @@ class Capture:
             inputs = given if block is None else given[1:]
             types = self._result_types(target, rule, block, [], inputs)
             if types is not None and self._takes_ours(types):
-                return _with_types(rule.replacement(*given), types)
+                return _with_types(preferring(self.memory_format, rule.replacement, *given), types)
             if types is not None:
                 return self._run_as_reference(target.function.original, *args, **kwargs)
         return target.function.original(*args, **kwargs)
@@ -159,14 +182,19 @@ class Capture:
         """The first step of a block that has two."""
         assert target.setup is not None
         block, given = args[0], target.setup.in_order(args, kwargs)
+        can_put_off = self._can_put_off(target, block)
+        if can_put_off and torch.compiler.is_dynamo_compiling() and target.setup_name != "__init__":
+            _drop_while_compiling(_id_of(block), self.stored[target.key])
         two_steps.forget(block)
         rule = None if _needs_originals() else self._rule_for(target, block, given)
-        if rule is None or given is None or not self._can_put_off(target, block):
+        if rule is not None and not can_put_off:
+            self.keep(target, "it holds state that ours lacks")
+        if rule is None or given is None or not can_put_off:
             return target.setup.original(*args, **kwargs)
         # The model may write to these before the second step.
         inputs = samples.cloned(given[1:])
         try:
-            ours = rule.replacement(block, *inputs)
+            ours = preferring(self.memory_format, rule.replacement, block, *inputs)
         except Exception:
             self.keep(target, "our op cannot take this call")
             return target.setup.original(*args, **kwargs)
@@ -178,13 +206,14 @@ class Capture:
 
     def _can_put_off(self, target: Target, block: Any) -> bool:
         """Only if a read of anything that the first step stores is sure to be noticed."""
-        is_prepared = target.setup_name == "__init__" and (
-            isinstance(block, nn.Module) or len(getattr(block, "__dict__", "none")) > 0
+        kind = type(block)
+        # A subclass's constructor may have set attributes already.
+        is_blank = kind.__init__ is target.subject.__init__ and not isinstance(block, nn.Module)
+        is_shadowed = any(hasattr(kind, name) for name in self.stored[target.key])
+        starts_afresh = (
+            is_blank if target.setup_name == "__init__" else target.key not in self._cumulative
         )
-        if is_prepared or any(hasattr(type(block), name) for name in self.stored[target.key]):
-            self.keep(target, "its class holds state of its own")
-            return False
-        return True
+        return starts_afresh and not is_shadowed
 
     def use(self, pending: Pending, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The second step."""
@@ -198,7 +227,7 @@ class Capture:
         elif self._rule_for(target, block, given) is not None and given is not None:
             types = self._result_types(target, pending.rule, block, pending.arguments, given[1:])
             if types is not None and self._takes_ours(types):
-                return _with_types(pending.ours(*given[1:]), types)
+                return _with_types(preferring(self.memory_format, pending.ours, *given[1:]), types)
         if not pending.has_run:
             two_steps.catch_up(block, pending)
         return target.function.original(*args, **kwargs)
@@ -213,12 +242,12 @@ class Capture:
     ) -> Any:
         """A call of one of PyTorch's own functions, which `ours` computes too."""
         if torch.compiler.is_dynamo_compiling():
-            return ours(*args, **kwargs)
+            return preferring(self.memory_format, ours, *args, **kwargs)
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
             self._let_original_object(op, original, args, kwargs)
         name = getattr(original, "_qualified_op_name", f"torch::{original.__name__}")
         try:
-            result = ours(*args, **kwargs)
+            result = preferring(self.memory_format, ours, *args, **kwargs)
         except PluginError as error:
             result = original(*args, **kwargs)
             verdict = Verdict(False, f"our op cannot take this call ({first_line(error)})")

@@ -17,7 +17,15 @@ from trt_plugins.capture import two_steps
 from trt_plugins.capture.discovery import ORIGINAL, Function, Target
 
 _ABSENT = object()
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        #: The capture that this thread is in, and the checkpoint region in which it entered.
+        self.scope: tuple[Any, Any] | None = None
+
+
+_thread = _Thread()
 # Guards the tables below. No model runs under it.
 _lock = threading.RLock()
 _holders: collections.Counter[tuple[Any, str]] = collections.Counter()
@@ -37,7 +45,7 @@ def checkpoint_region() -> Any:
 
 def run_within(capture: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Calls `function`, with the stand-ins handing this thread's calls to `capture`."""
-    before = getattr(_thread, "scope", None)
+    before = _thread.scope
     _thread.scope = capture, checkpoint_region()
     try:
         return function(*args, **kwargs)
@@ -46,7 +54,7 @@ def run_within(capture: Any, function: Callable[..., Any], *args: Any, **kwargs:
 
 
 def current_capture() -> Any:
-    scope = getattr(_thread, "scope", None)
+    scope = _thread.scope
     if scope is None:
         return None
     # A checkpoint that began since will run this call again from outside the model, where only the

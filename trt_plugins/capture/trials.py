@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trt_plugins.capture import operations, samples, watching
+from trt_plugins.capture import operations, samples, two_steps, watching
 from trt_plugins.capture.arguments import Description, has_hooks
-from trt_plugins.capture.discovery import Target
+from trt_plugins.capture.discovery import Function, Target
 from trt_plugins.capture.reach import names_in
 from trt_plugins.capture.rules import KNOWN_PACKAGES, Rule
 from trt_plugins.capture.samples import Sampler
@@ -146,14 +146,23 @@ class _Trial:
         target, count = self._case.target, self._case.setup_count + 1
         with self._running(self.watch, is_ours=False) as given:
             if target.setup is not None:
-                target.setup.call_in_order(given[:count])
+                # Only what it assigns by name is watched for reads while this step is put off.
+                noticed = None if self.block is None else two_steps.stored_names(target)
+                self._run_step(target.setup, given[:count], noticed)
                 given = [given[0], *given[count:]]
-            with self.watch.paused():
-                before = _state_of(given[0])
-            result = target.function.call_in_order(given)
-        after = _state_of(given[0])
-        if stored := [name for name in after if after[name] != before.get(name)]:
-            raise _Refused(f"it stores '{stored[0]}', which the model may read")
+            return self._run_step(target.function, given, may_store=())
+
+    def _run_step(self, step: Function, given: list[Any], may_store: tuple[str, ...] | None) -> Any:
+        """With `may_store` None, it may store anything."""
+        with self.watch.paused():
+            before = _state_of(given[0])
+        result = step.call_in_order(given)
+        with self.watch.paused():
+            stored = [
+                name for name, mark in _state_of(given[0]).items() if mark != before.get(name)
+            ]
+        if may_store is not None and (others := [name for name in stored if name not in may_store]):
+            raise _Refused(f"it stores '{others[0]}', which the model may read")
         return result
 
     def gradients(self, results: Any) -> list[Tensor]:

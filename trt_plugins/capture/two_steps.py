@@ -48,27 +48,44 @@ def autocast_for(arguments: list[Any]) -> tuple[str, torch.dtype] | None:
     return None
 
 
+def _steps_of_setup(target: Target) -> list[dis.Instruction]:
+    assert target.setup is not None
+    return list(dis.get_instructions(inspect.unwrap(target.setup.original)))
+
+
 def stored_names(target: Target) -> tuple[str, ...]:
     """The attributes that the first step assigns."""
-    assert target.setup is not None
-    steps = dis.get_instructions(inspect.unwrap(target.setup.original))
-    return tuple({step.argval: None for step in steps if step.opname == "STORE_ATTR"})
+    return tuple(
+        {step.argval: None for step in _steps_of_setup(target) if step.opname == "STORE_ATTR"}
+    )
+
+
+def is_cumulative(target: Target) -> bool:
+    """Whether the first step reads what its last run stored, as a counter or a cache does."""
+    first_uses: dict[str, str] = {}
+    for step in _steps_of_setup(target):
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            first_uses.setdefault(step.argval, step.opname)
+    return any(first_uses[name] != "STORE_ATTR" for name in stored_names(target))
 
 
 def pending_on(block: Any) -> Pending | None:
-    return getattr(block, "__dict__", {}).get(_PENDING)
+    return block.__dict__.get(_PENDING)
 
 
 def put_off(block: Any, pending: Pending, stale: tuple[str, ...]) -> None:
     """`stale` names what an earlier first step left on the block."""
     for name in stale:
-        block.__dict__.pop(name, None)
+        if name in block.__dict__:
+            delattr(block, name)
     block.__dict__[_PENDING] = pending
 
 
 def forget(block: Any) -> None:
     if pending_on(block) is not None:
-        del block.__dict__[_PENDING]
+        block.__dict__[_PENDING] = None
+        if not torch.compiler.is_dynamo_compiling():
+            del block.__dict__[_PENDING]
 
 
 def assigned_since(block: Any, names: tuple[str, ...]) -> list[str]:

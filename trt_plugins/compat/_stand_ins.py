@@ -14,7 +14,7 @@ from trt_plugins.compat import spatial_correlation_sampler
 from trt_plugins.errors import PluginError
 
 
-def _carafe_forward(features: Tensor, masks: Tensor, *buffers: Tensor, **settings: int) -> None:
+def _carafe_forward(features: Tensor, masks: Tensor, *buffers: Tensor, **settings: Any) -> None:
     buffers[-1].copy_(ops.carafe(features, masks, **settings))
 
 

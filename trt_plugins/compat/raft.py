@@ -3,12 +3,18 @@
 from torch import Tensor
 
 from trt_plugins import ops
+from trt_plugins.ops._layouts import ROW_MAJOR, in_format
+
+
+def _arranged(fmap: Tensor) -> Tensor:
+    """In the layout that the lookups will read, so that none of them copies it."""
+    return in_format(fmap, ROW_MAJOR, fmap)
 
 
 class CorrBlock:
     def __init__(self, fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, radius: int = 4) -> None:
         self.num_levels, self.radius = num_levels, radius
-        self.fmap1, self.pyramid = fmap1, ops.corr_pyramid(fmap2, num_levels)
+        self.fmap1, self.pyramid = _arranged(fmap1), ops.corr_pyramid(fmap2, num_levels)
 
     def __call__(self, coords: Tensor) -> Tensor:
         return ops.corr_lookup(self.fmap1, self.pyramid, coords, self.radius)
@@ -19,7 +25,10 @@ class CorrBlock1D:
 
     def __init__(self, fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, radius: int = 4) -> None:
         self.num_levels, self.radius = num_levels, radius
-        self.fmap1, self.pyramid = fmap1, ops.corr_pyramid(fmap2, num_levels, along_x=True)
+        self.fmap1, self.pyramid = (
+            _arranged(fmap1),
+            ops.corr_pyramid(fmap2, num_levels, along_x=True),
+        )
 
     def __call__(self, coords: Tensor) -> Tensor:
         return ops.corr_lookup(self.fmap1, self.pyramid, coords[:, :1], (0, self.radius))

@@ -1,4 +1,8 @@
-"""The operators as PyTorch functions. Each is differentiable, and exports as one ONNX node."""
+"""The operators as PyTorch functions. Each is differentiable, and exports as one ONNX node.
+
+Inputs may have any strides. Outputs are row-major, unless `memory_format` is `torch.channels_last`,
+or `torch.preserve_format` with a channels-last first input.
+"""
 
 from trt_plugins.ops._carafe import carafe, carafe_logits
 from trt_plugins.ops._convolution import conv, conv_transpose

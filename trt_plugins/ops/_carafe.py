@@ -62,19 +62,36 @@ def _attributes(kernel_size: int, group_size: int, scale_factor: int) -> dict[st
 
 
 def carafe(
-    features: Tensor, masks: Tensor, kernel_size: int, group_size: int = 1, scale_factor: int = 2
+    features: Tensor,
+    masks: Tensor,
+    kernel_size: int,
+    group_size: int = 1,
+    scale_factor: int = 2,
+    *,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """Upsamples `features [N, C, H, W]` with a kernel per output pixel.
 
     `masks` is `[N, groups * k * k, scale * H, scale * W]`, and is used as it is. As in mmcv,
     `group_size` is the number of groups.
     """
-    return _CARAFE(features, masks, **_attributes(kernel_size, group_size, scale_factor))
+    return _CARAFE(
+        features,
+        masks,
+        memory_format=memory_format,
+        **_attributes(kernel_size, group_size, scale_factor),
+    )
 
 
 def carafe_logits(
-    features: Tensor, logits: Tensor, kernel_size: int, group_size: int = 1, scale_factor: int = 2
+    features: Tensor,
+    logits: Tensor,
+    kernel_size: int,
+    group_size: int = 1,
+    scale_factor: int = 2,
+    *,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """`carafe`, with the pixel shuffle and softmax of `logits [N, groups * (k * scale)^2, H, W]`."""
     attributes = _attributes(kernel_size, group_size, scale_factor)
-    return _CARAFE(features, logits, from_logits=1, **attributes)
+    return _CARAFE(features, logits, from_logits=1, memory_format=memory_format, **attributes)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trt_plugins.errors import PluginError
-from trt_plugins.ops import _windows
+from trt_plugins.ops import _layouts, _windows
 from trt_plugins.ops._arguments import Ints, begin_and_end, integer, per_axis
 from trt_plugins.ops._operator import Operator, Saved
 
@@ -102,6 +102,8 @@ def conv_transpose(
     groups: int = 1,
     dilation: Ints = 1,
     activation: str | None = None,
+    *,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """`torch.nn.functional.conv_transpose2d` at any rank, then "relu" or "relu6" if asked."""
     op, axes = "Deconv", weight.ndim - 2
@@ -117,6 +119,7 @@ def conv_transpose(
         group=integer(op, "groups", groups),
         activation=activation or "none",
         allow_tf32=allows_tf32(),
+        memory_format=memory_format,
     )
     return y.squeeze(0) if unbatched else y
 
@@ -132,6 +135,7 @@ def conv(
     *,
     activation: str | None = None,
     centered: bool | Sequence[bool] = False,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """`torch.nn.functional.conv2d` for 1 to 6 spatial axes.
 
@@ -141,7 +145,13 @@ def conv(
     op, axes, activation = "ConvND", weight.dim() - 2, activation or "none"
     if input.dim() == weight.dim() - 1:
         arguments = weight, bias, stride, padding, dilation, groups
-        return conv(input[None], *arguments, activation=activation, centered=centered).squeeze(0)
+        return conv(
+            input[None],
+            *arguments,
+            activation=activation,
+            centered=centered,
+            memory_format=memory_format,
+        ).squeeze(0)
     kernel = tuple(int(size) for size in weight.shape[2:])
     strides, dilations = (
         per_axis(op, "stride", stride, axes),
@@ -174,9 +184,8 @@ def conv(
             (pads[axis] - shared[axis], pads[axes + axis] - shared[axis]) for axis in range(axes)
         ]
         convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[axes - 1]
-        return _ACTIVATIONS[activation](
-            convolve(_windows.pad(input, rest), weight, bias, strides, shared, dilations, groups)
-        )
+        y = convolve(_windows.pad(input, rest), weight, bias, strides, shared, dilations, groups)
+        return _layouts.in_format(_ACTIVATIONS[activation](y), memory_format, input)
     return _CONV(
         input,
         weight,
@@ -189,6 +198,7 @@ def conv(
         group=integer(op, "groups", groups),
         activation=activation,
         allow_tf32=allows_tf32(),
+        memory_format=memory_format,
     )
 
 

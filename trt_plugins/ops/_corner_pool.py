@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from trt_plugins.ops._operator import Operator, Saved
@@ -20,6 +21,8 @@ _POOL = Operator("CornerPool", _gradient)
 _OF_X = Operator("CornerPoolGradient", _second_gradient)
 
 
-def corner_pool(x: Tensor, mode: str) -> Tensor:
+def corner_pool(
+    x: Tensor, mode: str, *, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     """A running maximum that travels towards the "top", "bottom", "left" or "right" edge."""
-    return _POOL(x, mode=mode)
+    return _POOL(x, mode=mode, memory_format=memory_format)

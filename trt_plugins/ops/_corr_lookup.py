@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trt_plugins.ops._arguments import Ints, as_coordinates, per_axis, refuse_if_deterministic
+from trt_plugins.ops._layouts import in_format
 from trt_plugins.ops._operator import Operator, Saved
 
 
@@ -37,16 +38,30 @@ _OF_COORDS = Operator("CorrLookupCoordsGradient")
 _OF_LEVEL = Operator("CorrLookupLevelGradient")
 
 
-def corr_pyramid(fmap2: Tensor, num_levels: int = 4, *, along_x: bool = False) -> list[Tensor]:
-    """`fmap2`, then its repeated averages by 2. Build it once for all of a pair's lookups."""
-    levels = [fmap2]
+def corr_pyramid(
+    fmap2: Tensor,
+    num_levels: int = 4,
+    *,
+    along_x: bool = False,
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> list[Tensor]:
+    """`fmap2`, then its repeated averages by 2. Build it once for all of a pair's lookups.
+
+    Give it the lookups' `memory_format`, or each of them will copy it.
+    """
+    levels = [in_format(fmap2, memory_format, fmap2)]
     for _ in range(num_levels - 1):
         levels.append(functional.avg_pool2d(levels[-1], (1 if along_x else 2, 2)))
     return levels
 
 
 def corr_lookup(
-    fmap1: Tensor, pyramid: Sequence[Tensor], coords: Tensor, radius: Ints = 4
+    fmap1: Tensor,
+    pyramid: Sequence[Tensor],
+    coords: Tensor,
+    radius: Ints = 4,
+    *,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """RAFT's lookup, without the all-pairs volume. Gives `[N, levels * Dx * Dy, H, W]`.
 
@@ -54,5 +69,9 @@ def corr_lookup(
     each pixel searches its own row, as in RAFT-Stereo; pass `radius=(0, r)` for that.
     """
     return _LOOKUP(
-        fmap1, as_coordinates(coords), *pyramid, radius=per_axis(_OP, "radius", radius, 2)
+        fmap1,
+        as_coordinates(coords),
+        *pyramid,
+        radius=per_axis(_OP, "radius", radius, 2),
+        memory_format=memory_format,
     )

@@ -1,5 +1,6 @@
 import functools
 
+import torch
 from torch import Tensor
 
 from trt_plugins.ops._arguments import Ints, begin_and_end, integer, per_axis
@@ -47,6 +48,7 @@ def correlation(
     reduction: str = "mean",
     first_shift: Ints | None = None,
     metric: str = "product",
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """Compares `a` with shifted copies of `b`, and gives `[N, groups * Ph * Pw, Ho, Wo]`.
 
@@ -68,4 +70,5 @@ def correlation(
         group=integer(_OP, "groups", groups),
         metric=metric,
         reduction=reduction,
+        memory_format=memory_format,
     )

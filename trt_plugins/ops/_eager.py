@@ -11,6 +11,7 @@ from torch._prims_common import make_contiguous_strides_for
 
 from trt_plugins import native
 from trt_plugins.errors import PluginError
+from trt_plugins.ops import _layouts
 
 AttributeItems = tuple[tuple[str, Any], ...]
 # Sizes, strides and type.
@@ -31,7 +32,10 @@ def check_devices(op: str, devices: Sequence[torch.device]) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    op: str, attributes: AttributeItems, *inputs: tuple[torch.dtype, torch.Size, torch.device]
+    op: str,
+    attributes: AttributeItems,
+    channels_last: bool,
+    *inputs: tuple[torch.dtype, torch.Size, torch.device],
 ) -> tuple[native.Plan, list[_Layout]]:
     check_devices(op, [device for _, _, device in inputs])
     device = inputs[0][2]
@@ -39,15 +43,17 @@ def _plan(
         raise PluginError(f"{op}: the inputs are on {device}, expected the CPU or a CUDA device")
     types = [tensor_type(dtype, shape) for dtype, shape, _ in inputs]
     with torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext():
-        plan = native.Plan(native.Node(op, dict(attributes)), types, device.type == "cuda")
-    return plan, [
-        (shape, make_contiguous_strides_for(shape), getattr(torch, dtype))
-        for dtype, shape in plan.outputs
-    ]
+        node, layout = native.Node(op, dict(attributes)), native.Layout(channels_last)
+        plan = native.Plan(node, types, device.type == "cuda", layout=layout)
+    strides: Any = _layouts.channels_last_strides if channels_last else make_contiguous_strides_for
+    return plan, [(shape, strides(shape), getattr(torch, dtype)) for dtype, shape in plan.outputs]
 
 
 def _run_on_cpu(plan: native.Plan, layouts: list[_Layout], inputs: list[Tensor]) -> list[Tensor]:
-    outputs = [inputs[0].new_empty(shape, dtype=dtype) for shape, _, dtype in layouts]
+    outputs = [
+        inputs[0].new_empty_strided(shape, strides, dtype=dtype)
+        for shape, strides, dtype in layouts
+    ]
     plan.run([x.data_ptr() for x in inputs + outputs], threads=torch.get_num_threads())
     return outputs
 
@@ -70,7 +76,24 @@ def _run_on_cuda(plan: native.Plan, layouts: list[_Layout], inputs: list[Tensor]
     return outputs
 
 
-def run(op: str, attributes: AttributeItems, inputs: Sequence[Tensor]) -> list[Tensor]:
-    plan, layouts = _plan(op, attributes, *[(x.dtype, x.shape, x.device) for x in inputs])
+def arranged(op: native.Op, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs as a channels-last kernel reads them. Weights and boxes stay row-major."""
+    return [
+        _layouts.to_channels_last(x) if op.input(at).follows_layout else x.contiguous()
+        for at, x in enumerate(inputs)
+    ]
+
+
+def run(
+    op: str, attributes: AttributeItems, inputs: Sequence[Tensor], channels_last: bool = False
+) -> list[Tensor]:
+    plan, layouts = _plan(
+        op, attributes, channels_last, *[(x.dtype, x.shape, x.device) for x in inputs]
+    )
     run_on_device = _run_on_cuda if plan.cuda else _run_on_cpu
-    return run_on_device(plan, layouts, [x.contiguous() for x in inputs])
+    dense = (
+        arranged(native.op_table()[op], inputs)
+        if channels_last
+        else [x.contiguous() for x in inputs]
+    )
+    return run_on_device(plan, layouts, dense)

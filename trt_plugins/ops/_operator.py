@@ -4,6 +4,7 @@ The schema, the fake kernel and both exporters' symbolic functions all follow fr
 own module adds only its Python signature and its gradient.
 """
 
+import copy
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ from torch.autograd import forward_ad
 
 from trt_plugins import native
 from trt_plugins.errors import PluginError
-from trt_plugins.ops import _eager, _symbolic
+from trt_plugins.ops import _eager, _layouts, _symbolic
 
 _LIBRARY = torch.library.Library(native.DOMAIN, "DEF")
 _ATTRIBUTE_TYPES = {"int": "int", "ints": "int[]", "float": "float", "string": "str"}
@@ -67,10 +68,21 @@ class Operator:
         )
         self._fixed, self._fixed_items = fixed or {}, tuple((fixed or {}).items())
         self._gradient, self._autocast, self._keep_output = gradient, autocast, keep_output
-        free = [spec for spec in self.op.attributes if spec.name not in self._fixed]
-        self._defaults = {spec.name: spec.default for spec in free}
+        self._defaults = {
+            spec.name: spec.default for spec in self.op.attributes if spec.name not in self._fixed
+        }
         self._ports, self._last = len(self.op.inputs), self.op.inputs[-1].presence
 
+        self._channels_last = False
+        self._register(outputs, standard_node)
+        if self.op.deployed:
+            # A second operator, so that each has one set of strides for the compiler to rely on.
+            twin = self._channels_last_twin = copy.copy(self)
+            twin.name, twin._channels_last = f"{self.name}_channels_last", True
+            twin._register(outputs, standard_node)
+
+    def _register(self, outputs: int, standard_node: _symbolic.StandardNode | None) -> None:
+        free = [spec for spec in self.op.attributes if spec.name in self._defaults]
         parameters = [f"{_INPUT_TYPES[port.presence]} {port.name}" for port in self.op.inputs]
         parameters += [f"{_ATTRIBUTE_TYPES[spec.kind]} {spec.name}" for spec in free]
         returns = "Tensor" if outputs == 1 else f"({', '.join(['Tensor'] * outputs)})"
@@ -79,7 +91,7 @@ class Operator:
             tags=(torch.Tag.pt2_compliant_tag,),
         )
         self.overload = getattr(getattr(torch.ops, native.DOMAIN), self.name).default
-        OP_NAMES[self.name] = op
+        OP_NAMES[self.name] = self.op.name
         _LIBRARY.impl(self.name, self._compute, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
         torch.library.register_autograd(
@@ -88,17 +100,33 @@ class Operator:
         if self.op.deployed:
             _symbolic.register(self.name, self.op, self._split, standard_node)
 
-    def __call__(self, *inputs: Tensor | None, **attributes: Any) -> Any:
+    def __call__(
+        self,
+        *inputs: Tensor | None,
+        memory_format: torch.memory_format = _layouts.ROW_MAJOR,
+        **attributes: Any,
+    ) -> Any:
         tensors = [x for x in inputs if x is not None]
+        is_channels_last = self.op.deployed and _layouts.wants_channels_last(
+            memory_format, tensors[0]
+        )
+        operator = self._channels_last_twin if is_channels_last else self
         if self._autocast and torch._C._is_any_autocast_enabled():
             tensors = self._cast(tensors)
         if not torch.compiler.is_compiling():
             if is_transformed():
-                return _Transformable.apply(self, {**self._defaults, **attributes}, *tensors)
+                return _Transformable.apply(operator, {**self._defaults, **attributes}, *tensors)
             if _is_plain_eager(tensors):
-                items = (*attributes.items(), *self._fixed_items)
-                return _unwrap(_eager.run(self.op.name, items, tensors))
-        return self.dispatch(tensors, attributes)
+                return operator._run((*attributes.items(), *self._fixed_items), tensors)
+        elif is_channels_last and torch.compiler.is_dynamo_compiling():
+            # In the traced graph, a copy fuses with whatever computes the input.
+            tensors = _eager.arranged(self.op, tensors)
+        return operator.dispatch(tensors, attributes)
+
+    def _run(self, attributes: _eager.AttributeItems, tensors: Sequence[Tensor]) -> Any:
+        if self._channels_last:
+            return _unwrap(_eager.run(self.op.name, attributes, tensors, channels_last=True))
+        return _unwrap(_eager.run(self.op.name, attributes, tensors))
 
     def dispatch(self, tensors: Sequence[Tensor], attributes: dict[str, Any]) -> Any:
         """Calls the operator through PyTorch's dispatcher, where autograd and tracers see it."""
@@ -133,16 +161,22 @@ class Operator:
 
     def _compute(self, *arguments: Any) -> Any:
         inputs, attributes = self._split(arguments)
-        return _unwrap(_eager.run(self.op.name, tuple(attributes.items()), inputs))
+        return self._run(tuple(attributes.items()), inputs)
 
     def _fake(self, *arguments: Any) -> Any:
         inputs, attributes = self._split(arguments)
         _eager.check_devices(self.op.name, [x.device for x in inputs])
         types = [_eager.tensor_type(x.dtype, x.shape) for x in inputs]
         outputs = native.Node(self.op.name, attributes).infer(types, torch.sym_min, torch.sym_max)
-        return _unwrap(
-            [inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in outputs]
-        )
+        results = [
+            inputs[0].new_empty(shape, dtype=getattr(torch, dtype)) for dtype, shape in outputs
+        ]
+        if self._channels_last:
+            results = [
+                y.new_empty_strided(y.shape, _layouts.channels_last_strides(y.shape))
+                for y in results
+            ]
+        return _unwrap(results)
 
     def save(
         self, ctx: Any, tensors: Sequence[Tensor], attributes: dict[str, Any], output: Any

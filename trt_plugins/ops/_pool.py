@@ -100,6 +100,7 @@ def max_pool(
     centered: bool | Sequence[bool] = False,
     keep_outside_window: bool = False,
     index_scope: str = "plane",
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Any:
     """`torch.nn.functional.max_pool2d` for 1 to 6 spatial axes.
 
@@ -112,6 +113,7 @@ def max_pool(
         ceil_mode=int(ceil_mode),
         keep_outside_window=int(keep_outside_window),
         index_scope=index_scope,
+        memory_format=memory_format,
     )
 
 
@@ -127,6 +129,7 @@ def avg_pool(
     dilation: Ints = 1,
     centered: bool | Sequence[bool] = False,
     keep_outside_window: bool = False,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """`torch.nn.functional.avg_pool2d` for 1 to 6 spatial axes. The keywords are `max_pool`'s."""
     if divisor_override == 0:
@@ -139,4 +142,5 @@ def avg_pool(
         keep_outside_window=int(keep_outside_window),
         count_include_pad=int(count_include_pad),
         divisor=integer(_OP, "divisor_override", divisor_override or 0),
+        memory_format=memory_format,
     )

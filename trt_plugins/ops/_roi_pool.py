@@ -41,6 +41,8 @@ def roi_pool(
     output_size: Ints,
     spatial_scale: float = 1.0,
     convention: str = "torchvision",
+    *,
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """The maximum over each bin of each box: `[R, C, height, width]`.
 
@@ -55,4 +57,5 @@ def roi_pool(
         pooled_shape=per_axis(_OP, "output_size", output_size, 2),
         spatial_scale=float(spatial_scale),
         convention=_ALIASES.get(convention, convention),
+        memory_format=memory_format,
     )

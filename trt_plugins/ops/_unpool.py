@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from trt_plugins.errors import PluginError
@@ -32,6 +33,7 @@ def max_unpool(
     *,
     like: Tensor | None = None,
     index_scope: str = "plane",
+    memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
     """`torch.nn.functional.max_unpool2d` for 1 to 6 spatial axes.
 
@@ -41,7 +43,10 @@ def max_unpool(
     if is_unbatched(input, kernel_size):
         arguments = input[None], indices[None], kernel_size, stride, padding, output_size
         return max_unpool(
-            *arguments, like=None if like is None else like[None], index_scope=index_scope
+            *arguments,
+            like=None if like is None else like[None],
+            index_scope=index_scope,
+            memory_format=memory_format,
         ).squeeze(0)
     axes = max(input.dim() - 2, 1)
     if output_size is not None:
@@ -59,4 +64,5 @@ def max_unpool(
         strides=per_axis(_OP, "stride", stride_or_kernel(stride, kernel_size), axes),
         pads=begin_and_end(_OP, padding, axes),
         index_scope=index_scope,
+        memory_format=memory_format,
     )
