@@ -118,6 +118,37 @@ def test_checkpointing(reentrant):
     assert {"Carafe", "Deconv"} <= set(ops_run_by(model, x.clone().requires_grad_()))
 
 
+def test_checkpointed_layers_compile_without_a_break():
+    model, x = Checkpointed(reentrant=True), torch.randn(1, 3, 6, 6, requires_grad=True)
+    function = hosts.Function(lambda x: checkpoint(function.layers, x, use_reentrant=False))
+    function.layers = model.layers
+    expected = results_and_gradients(function, x)
+    torch.compiler.reset()
+    compiled = torch.compile(trt_plugins.accelerate(function), backend="aot_eager", fullgraph=True)
+    assert_matches(results_and_gradients(compiled, x), expected)
+    assert ops_run_by(compiled, x) == {"Carafe": 1, "Deconv": 1}
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_pytorchs_own_layers(axes):
+    layers = nn.ModuleList(
+        [
+            getattr(nn, f"MaxPool{axes}d")(3, 2, 1, return_indices=True, ceil_mode=True),
+            getattr(nn, f"MaxUnpool{axes}d")(3, 2, 1),
+            getattr(nn, f"ConvTranspose{axes}d")(2, 2, 3, 2, 1, groups=2),
+        ]
+    )
+
+    def network(x):
+        spread = layers[1](*layers[0](x), output_size=x.shape[-axes:])
+        return layers[2](spread, output_size=[14] * axes)
+
+    inputs = torch.randn(3, 2, *[7] * axes), torch.randn(2, *[7] * axes)
+    expected, model = list(map(network, inputs)), trt_plugins.accelerate(hosts.Function(network))
+    assert_matches(list(map(model, inputs)), expected)
+    assert ops_run_by(model, inputs[0]) == {"PoolND": 1, "UnpoolND": 1, "Deconv": 1}
+
+
 def test_replica_runs_its_own_layers():
     model, x = trt_plugins.accelerate(blocks.CARAFE(3)), torch.randn(1, 3, 4, 4)
     replica = model._replicate_for_data_parallel()

@@ -1,5 +1,6 @@
 """A block with a known name is replaced only if it computes the same for every input."""
 
+import random
 import warnings
 
 import pytest
@@ -13,6 +14,8 @@ from torch.nn import functional
 
 import trt_plugins
 from models import stock
+
+ACTIVATES = False
 
 
 def stores_masks(block, masks):
@@ -64,8 +67,11 @@ LOOKALIKES = {
     "large batches": (on_result(lambda _, x, y: 2 * y if len(x) > 8 else y), "branches"),
     "plain int": (on_result(lambda _, x, y: y * max(1, int(x.size(2)) // 4000)), "branches"),
     "through variables": (on_result(scales_large_areas), "branches"),
+    "first images": (on_result(lambda _, x, y: y[:8]), "branches"),
+    "steps of size": (on_result(lambda _, x, y: y * (1 + x.size(3) // 2000)), "branches"),
+    "chance": (on_result(lambda _, x, y: y if random.random() else -y), "a random choice"),
     "batches": (on_result(lambda _, x, y: y if x.shape[0] == 1 else 2 * y), "differs from ours"),
-    "far columns": (on_result(zeroes_far_columns), "differs from ours"),
+    "far columns": (on_result(zeroes_far_columns), "(differs from ours|branches)"),
     "values": (on_result(lambda _, x, y: y / 2 if y.sum().item() > 1e30 else y), "reads a tensor"),
     "fresh gain": (
         on_result(lambda block, x, y: y * block.gain, gain=nn.Parameter(torch.ones(1))),
@@ -104,25 +110,55 @@ def test_assertions_and_idle_layers_do_not_hide_the_real_block():
 
 
 @pytest.mark.filterwarnings("ignore:trt_plugins kept")
-@pytest.mark.parametrize("change", ["mode", "one layer's mode", "attribute", "hook"])
-def test_verdict_holds_for_one_set_of_settings(change):
+@pytest.mark.parametrize(
+    "change",
+    [
+        "mode",
+        "one layer's mode",
+        "attribute",
+        "entry",
+        "global",
+        "function",
+        "weight",
+        "hook",
+        "no_grad",
+    ],
+)
+def test_verdict_holds_for_one_set_of_settings(change, monkeypatch):
+    def finish(block, x, y):
+        if (
+            block.activates
+            or block.options["activates"]
+            or ACTIVATES
+            or not torch.is_grad_enabled()
+        ):
+            y = y.relu()
+        return block.last(y) if block.bias is None else y + block.bias
+
     block = blocks.carafe_with(
         lambda block, masks: block.drop(masks),
-        lambda block, x, y: y.relu() if block.activates else y,
+        finish,
         drop=nn.Dropout(0.5),
         activates=False,
+        options={"activates": False},
+        last=torch.clone,
     )
+    block.register_buffer("bias", None)
     model, x = trt_plugins.accelerate(block.eval()), torch.randn(1, 3, 6, 7)
-    model(x)
     assert ops_run_by(model, x) == {"Carafe": 1}
     {
         "mode": model.train,
         "one layer's mode": model.drop.train,
         "attribute": lambda: setattr(model, "activates", True),
+        "entry": lambda: model.options.update(activates=True),
+        "global": lambda: monkeypatch.setitem(globals(), "ACTIVATES", True),
+        "function": lambda: setattr(model, "last", torch.tanh),
+        "weight": lambda: setattr(model, "bias", torch.ones(1)),
         "hook": lambda: model.unfold.register_forward_hook(lambda *_: None),
+        "no_grad": lambda: None,
     }[change]()
-    model(x)
-    assert ops_run_by(model, x) == {}
+    with torch.set_grad_enabled(change != "no_grad"):
+        assert ops_run_by(model, x) == {}
 
 
 def build_gwc_volume(left, right, maxdisp, num_groups):

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from trt_plugins import deconv_policy
-from trt_plugins.capture import discovery, functions, session, stand_ins, two_steps
+from trt_plugins.capture import discovery, functions, layers, session, stand_ins, two_steps
 from trt_plugins.capture.discovery import Target
 from trt_plugins.capture.reach import Reach, class_of
 from trt_plugins.capture.session import Capture
@@ -36,6 +36,8 @@ class _Route:
     uses_stand_ins: bool = False
     #: The `deconv` policy, if its code reaches one of PyTorch's functions that we know.
     functions: str | None = None
+    #: Set if the module is one of PyTorch's layers that makes just one such call.
+    layer_call: Callable[..., layers.FunctionCall] | None = None
     #: Whether it is one of our own modules, which needs only to be given the memory format.
     is_ours: bool = False
 
@@ -89,25 +91,28 @@ class _Swap:
             return self.previous(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        route = self.route
-        if route.capture is not None and route.is_ours:
-            return preferring(route.capture.memory_format, self._own_forward, *args, **kwargs)
-        if route.capture is None or route.target is None:
-            return self._own_forward(*args, **kwargs)
-        return route.capture.call(route.target, (self.module, *args), kwargs)
-
     def _run_in_scope(self, *args: Any, **kwargs: Any) -> Any:
         if self.route.uses_stand_ins:
-            return stand_ins.run_within(self.route.capture, self._run, *args, **kwargs)
-        return self._run(*args, **kwargs)
+            return stand_ins.run_within(self.route.capture, self._own_forward, *args, **kwargs)
+        return self._own_forward(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.route.capture is None or _is_being_exported():
+        route, capture = self.route, self.route.capture
+        if capture is None or _is_being_exported():
             return self._own_forward(*args, **kwargs)
-        if self.route.functions is None:
+        if route.is_ours:
+            return preferring(capture.memory_format, self._own_forward, *args, **kwargs)
+        if route.target is not None:
+            ours = capture.choose(route.target, (self.module, *args), kwargs)
+            if ours is not None:
+                return ours()
+        if route.functions is None:
             return self._run_in_scope(*args, **kwargs)
-        with functions.Functions(self.route.capture, self.route.functions):
+        mode = functions.Functions(capture, route.functions)
+        if route.layer_call is not None:
+            function, arguments = route.layer_call(self.module, *args, **kwargs)
+            return mode.take(function, arguments, {})
+        with mode:
             return self._run_in_scope(*args, **kwargs)
 
 
@@ -261,6 +266,7 @@ def _routes(
             next((target for target in targets if _is_block(module, target)), None),
             bool(reached),
             deconv if _calls_known_functions(module, reach, deconv) else None,
+            None if _own_forward_of(module) else layers.CALLS.get(type(module)),
             memory_format is not ROW_MAJOR and type(module).__module__.startswith("trt_plugins."),
         )
         is_known = isinstance(module, tuple(t.subject for t in targets if t.method))

@@ -3,9 +3,11 @@
 Both are described by nested tuples of constants, which `torch.compile` can trace and guard.
 """
 
+import argparse
 import contextlib
 import functools
 import operator
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +20,9 @@ Description = tuple[Any, ...]
 Path = tuple[str, ...]
 Settings = tuple[tuple[Path, Any], ...]
 _CONSTANTS = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_CONFIGURATIONS = (dict, types.SimpleNamespace, argparse.Namespace)
+_DEEPEST_SETTING = 4
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 
@@ -25,15 +30,18 @@ class Undescribable(Exception):
     """No trial could make an argument like this one."""
 
 
-def _is_setting(value: Any) -> bool:
+def is_setting(value: Any) -> bool:
+    """Whether it is a plain number or text, or a small collection of those."""
+    if isinstance(value, _CONSTANTS):
+        return True
     if isinstance(value, (tuple, list)):
-        return len(value) > 0 and all(_is_setting(entry) for entry in value)
-    return isinstance(value, _CONSTANTS) or (type(value).__module__ == "numpy" and value.ndim == 0)
+        return len(value) > 0 and all(map(is_setting, value))
+    return type(value).__module__ == "numpy" and getattr(value, "ndim", None) == 0
 
 
 def _frozen(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        return tuple(_frozen(entry) for entry in value)
+        return tuple([_frozen(entry) for entry in value])
     # With dynamic shapes, `torch.compile` lets plain numbers vary too, unless it is told to guard them.
     is_number = torch.compiler.is_dynamo_compiling() and isinstance(value, (int, float))
     return guard_scalar(value) if is_number else value
@@ -50,28 +58,43 @@ def has_hooks(layer: nn.Module) -> bool:
 
 
 def settings_of(block: Any, path: Path = ()) -> Settings:
-    """The block's plain attributes and training mode, and those of its layers."""
-    settings = [
-        ((*path, name), _frozen(value))
-        for name, value in getattr(block, "__dict__", {}).items()
-        if name not in _MODULE_TABLES and _is_setting(value)
-    ]
+    """The block's plain attributes and training mode, and those of its layers and configurations."""
+    settings: list[tuple[Path, Any]] = []
+    attributes = block if isinstance(block, dict) else getattr(block, "__dict__", {})
+    for name, value in attributes.items():
+        if name in _MODULE_TABLES:
+            continue
+        if is_setting(value):
+            settings.append(((*path, name), _frozen(value)))
+        elif isinstance(value, _CONFIGURATIONS) and len(path) < _DEEPEST_SETTING:
+            settings += settings_of(value, (*path, name))
     for name, layer in block._modules.items() if isinstance(block, nn.Module) else ():
         settings += settings_of(layer, (*path, name))
     return tuple(settings)
 
 
+def _entry(owner: Any, name: str) -> Any:
+    return owner[name] if isinstance(owner, dict) else getattr(owner, name)
+
+
 def settings_at(block: Any, paths: Sequence[Path]) -> Settings:
     """The same for known paths, in a way that `torch.compile` can follow and guard."""
-    return tuple((path, _frozen(functools.reduce(getattr, path, block))) for path in paths)
+    return tuple((path, _frozen(functools.reduce(_entry, path, block))) for path in paths)
 
 
 def structure_of(block: Any) -> Description:
-    """The kinds of the block and of its layers, and which of those have hooks."""
+    """What a block and its layers are made of: kinds, functions, weights that are present, hooks."""
+    held = [value for value in getattr(block, "__dict__", {}).values() if type(value) in _FUNCTIONS]
     if not isinstance(block, nn.Module):
-        return (type(block).__name__,)
-    layers = [layer for layer in block._modules.values() if layer is not None]
-    return type(block).__name__, *((has_hooks(layer), structure_of(layer)) for layer in layers)
+        return type(block).__name__, *held
+    tables = (*block._parameters.items(), *block._buffers.items())
+    weights = [name for name, tensor in tables if tensor is not None]
+    layers = [
+        (has_hooks(layer), structure_of(layer))
+        for layer in block._modules.values()
+        if layer is not None
+    ]
+    return type(block).__name__, *held, *weights, *layers
 
 
 @contextlib.contextmanager
@@ -129,7 +152,7 @@ def _describe(value: Any, first_map: Tensor, holds_places: bool) -> Description:
     if isinstance(value, (tuple, list)):
         entries = tuple(_describe(entry, first_map, holds_places) for entry in value)
         return "list" if isinstance(value, list) else "tuple", entries
-    if _is_setting(value):
+    if is_setting(value):
         return "constant", _frozen(value)
     raise Undescribable(f"it is given a {type(value).__name__}")
 

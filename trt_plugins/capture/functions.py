@@ -103,7 +103,9 @@ class Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        return self.take(func, args, kwargs or {})
+
+    def take(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         equivalent = self._equivalent(func, args, kwargs)
         if equivalent is None or not self._applies(argument(args, kwargs, 0, "input")):
             return func(*args, **kwargs)

@@ -16,6 +16,7 @@ from trt_plugins.capture.ledger import Ledger
 from trt_plugins.capture.rules import Rule
 from trt_plugins.capture.trials import Verdict
 from trt_plugins.capture.two_steps import Pending
+from trt_plugins.capture.watching import Global
 from trt_plugins.errors import PluginError, first_line
 from trt_plugins.ops._layouts import ROW_MAJOR, preferring
 from trt_plugins.ops._operator import is_transformed
@@ -100,7 +101,7 @@ class Capture:
             entry for entry in arguments.settings_of(block) if entry[0][0] not in stored
         )
         question = (*question, settings, arguments.structure_of(block))
-        if question in verdicts:
+        if question in verdicts and not any(map(Global.has_changed, verdicts[question].globals)):
             verdict = verdicts[question]
         elif len(verdicts) >= _MOST_VERDICTS_PER_BLOCK:
             verdict = Verdict(False, "its settings keep changing")
@@ -162,21 +163,28 @@ class Capture:
         traced = arguments.settings_at(instance, _setting_paths(_id_of(instance)))
         return _decide_while_compiling(self.id, _id_of(instance), traced, question)
 
-    def call(self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A call of a function or a method, with `self` among `args`."""
+    def choose(
+        self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Callable[[], Any] | None:
+        """What to run for a call of a function or a method, or None to leave it to the original."""
         if _needs_originals():
-            return target.function.original(*args, **kwargs)
+            return None
         given = target.function.in_order(args, kwargs)
         block = None if target.method is None else args[0]
         rule = self._rule_for(target, block, given)
-        if rule is not None and given is not None:
-            inputs = given if block is None else given[1:]
-            types = self._result_types(target, rule, block, [], inputs)
-            if types is not None and self._takes_ours(types):
-                return _with_types(preferring(self.memory_format, rule.replacement, *given), types)
-            if types is not None:
-                return self._run_as_reference(target.function.original, *args, **kwargs)
-        return target.function.original(*args, **kwargs)
+        if rule is None or given is None:
+            return None
+        types = self._result_types(target, rule, block, [], given if block is None else given[1:])
+        if types is None:
+            return None
+        if not self._takes_ours(types):
+            return lambda: self._run_as_reference(target.function.original, *args, **kwargs)
+        return lambda: _with_types(preferring(self.memory_format, rule.replacement, *given), types)
+
+    def call(self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A method's `self` is among `args`."""
+        chosen = self.choose(target, args, kwargs)
+        return target.function.original(*args, **kwargs) if chosen is None else chosen()
 
     def set_up(self, target: Target, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The first step of a block that has two."""

@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ class Verdict:
     ops: tuple[str, ...] = ()
     #: The types of the original's results, which ours are cast to. Empty if it cannot run.
     types: tuple[torch.dtype, ...] = ()
+    #: The variables that it depends on, beside the block's settings.
+    globals: tuple[watching.Global, ...] = field(default=(), compare=False)
 
 
 @dataclass
@@ -312,10 +314,11 @@ class _Judge:
         self._require_no_skipped_hooks()
         if not self._is_known:
             self._require_no_open_branch()
+        read = {key: seen for _, watch in self._passed for key, seen in watch.globals.items()}
         reason = "checked against the original"
         if self._passed[0][1].our_ops:
             reason += ", which itself calls our op"
-        return Verdict(True, reason, tuple(sorted(self._ops)), self._types)
+        return Verdict(True, reason, tuple(sorted(self._ops)), self._types, tuple(read.values()))
 
 
 def _changes_values(name: str) -> bool:
@@ -332,7 +335,8 @@ def judge(case: Case) -> Verdict:
 
     def decide() -> Verdict:
         try:
-            return _Judge(case).verdict()
+            with torch.set_grad_enabled(case.with_gradients):
+                return _Judge(case).verdict()
         except _Refused as reason:
             return Verdict(False, str(reason))
         except Exception as error:

@@ -6,20 +6,25 @@ larger image. So every operation that it runs is noted, and every question that 
 
 import collections
 import contextlib
+import copy
 import dis
 import operator
+import pickle
+import random
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trt_plugins import native
+from trt_plugins.capture.arguments import is_setting
 from trt_plugins.capture.reach import is_library, local_names
 from trt_plugins.ops._operator import OP_NAMES
 
@@ -42,6 +47,23 @@ class Question:
 
 
 @dataclass
+class Global:
+    """A module's plain variable that a run may have read, with its value then."""
+
+    namespace: dict[str, Any]
+    name: str
+    value: Any
+
+    def has_changed(self) -> bool:
+        now = self.namespace.get(self.name)
+        return now is not self.value and not (is_setting(now) and now == self.value)
+
+
+def _random_states() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
+
+
+@dataclass
 class Watch:
     """What one run did. The comparison at `overruled`, if any, gets the opposite answer."""
 
@@ -51,16 +73,32 @@ class Watch:
     questions: dict[Place, list[Question]] = field(
         default_factory=lambda: collections.defaultdict(list)
     )
+    globals: dict[tuple[int, str], Global] = field(default_factory=dict)
     is_paused: bool = True
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        self.is_paused = False
+        self.is_paused, random_states = False, _random_states()
+        sys.setprofile(self._note_globals)
         try:
             with _Operations(self), _Sizes(self):
                 yield
         finally:
+            sys.setprofile(None)
             self.is_paused = True
+            if pickle.dumps(random_states) != pickle.dumps(_random_states()):
+                self.operations.add("a random choice")
+                random.setstate(random_states[0])
+                np.random.set_state(random_states[1])
+
+    def _note_globals(self, frame: types.FrameType, event: str, _: Any) -> None:
+        if event != "call" or self.is_paused or is_library(frame.f_globals.get("__name__")):
+            return
+        for name in frame.f_code.co_names:
+            if name in frame.f_globals and is_setting(value := frame.f_globals[name]):
+                self.globals[id(frame.f_globals), name] = Global(
+                    frame.f_globals, name, copy.copy(value)
+                )
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -112,6 +150,9 @@ class _Sizes(TorchFunctionMode):
             while asker.f_back and asker.f_globals["__name__"].startswith("torch."):
                 asker = asker.f_back
             self._watch.note(asker, Question((result,), None))
+        if func in (Tensor.__getitem__, Tensor.__setitem__):
+            for size, bound in _fixed_bounds(args[0], args[1]):
+                self._watch.note(asker, _against_constant((size,), size, bound))
         if func not in _SIZE_GETTERS or is_library(asker.f_globals.get("__name__")):
             return result
         if isinstance(result, int):
@@ -119,10 +160,32 @@ class _Sizes(TorchFunctionMode):
         return torch.Size([_Size(size, self._watch) for size in result])
 
 
+def _against_constant(sources: tuple[int, ...], size: int, constant: int) -> Question:
+    """Slicing to 64, or dividing by it, does something new once a size reaches 64."""
+    return Question(sources, size < constant, is_settled_by_trials=size >= constant)
+
+
+def _fixed_bounds(x: Tensor, index: Any) -> Iterator[tuple[int, int]]:
+    """Each slice's bounds that come from no size, with the size of the axis that it cuts."""
+    entries = [
+        entry for entry in (index if isinstance(index, tuple) else (index,)) if entry is not None
+    ]
+    axis = 0
+    for entry in entries:
+        if isinstance(entry, slice) and axis < x.dim():
+            bounds = [bound for bound in (entry.start, entry.stop) if type(bound) is int]
+            yield from ((x.shape[axis], abs(bound)) for bound in bounds)
+        axis += x.dim() - len(entries) + 1 if entry is Ellipsis else 1
+
+
 def _arithmetic(name: str) -> Callable[..., Any]:
     def compute(size: "_Size", *others: Any) -> Any:
         if others and isinstance(others[0], float):
             size.watch.note(sys._getframe(1), Question(size.sources, None))
+        if name in ("__floordiv__", "__mod__", "__divmod__") and type(others[0]) is int:
+            size.watch.note(
+                sys._getframe(1), _against_constant(size.sources, int.__int__(size), others[0])
+            )
         result = getattr(int, name)(size, *others)
         sources = size.sources + (getattr(others[0], "sources", ()) if others else ())
         if type(result) is int:
