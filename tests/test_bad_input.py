@@ -63,6 +63,7 @@ def test_bad_attributes(op, host, capfd):
                 (float("nan"), "expected a value from"),
                 (1, "is an integer"),
             ],
+            "floats": [((-1.0,), "expected a value from"), ((1, 2), "is a list of integers")],
             "string": [("nonsense", "expected one of"), (1, "is an integer")],
         }[spec.kind]
         wrong += [(None, "is missing")] * (spec.default is None)
@@ -100,7 +101,7 @@ def test_onnxruntime_itself_refuses_likely_wrong_names(op, name, value):
 def test_wrong_rank_or_type(op, host, capfd):
     good = sample(op)
     for change, cause in (
-        (lambda x: x.flatten(1), "has rank 2"),
+        (lambda x: x.flatten(), "has rank 1"),
         (lambda x: x.int(), "int32|unsupported type"),
     ):
         call = nodes.NodeCall(op, good.attributes, [change(good.inputs[0]), *good.inputs[1:]])
@@ -116,7 +117,7 @@ def test_mismatched_shapes_leave_the_session_usable(op, host, device, capfd):
     expected = run(good)
     inputs = (
         [first[:, 1:].contiguous(), second]
-        if op in ("Deconv", "ConvND")
+        if op in ("Deconv", "ConvND", "RoiPyramid")
         else [first, second[..., 1:].contiguous()]
     )
     message = message_of(
@@ -243,6 +244,9 @@ def mutated(call, draw):
             entries = list(attributes.get(spec.name) or [1] * (call.inputs[0].dim() - 2))
             entries[draw.randrange(len(entries))] = number(spec)
             attributes[spec.name] = tuple(entries)
+        elif spec.kind == "floats":
+            entries = attributes.get(spec.name) or [1.0]
+            attributes[spec.name] = (*entries[:-1], float(min(number(spec), 2**40)))
         else:
             attributes[spec.name] = (
                 draw.choice(spec.choices)

@@ -15,6 +15,8 @@ def pytest_generate_tests(metafunc):
     folder = metafunc.config.getoption("--golden")
     paths = sorted(folder.rglob("*.npz"))
     assert paths, f"{folder} holds no .npz file"
+    # test_nms.py takes those, whose results are lists of indices.
+    paths = [path for path in paths if path.parent.name != "nms"]
     metafunc.parametrize("path", paths, ids=[f"{path.parent.name}/{path.stem}" for path in paths])
 
 

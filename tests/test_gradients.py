@@ -79,7 +79,7 @@ def test_second_derivative_is_right_or_an_error(name, seed):
         return torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
 
     metric = getattr(case.ours, "keywords", {}).get("metric", "product")
-    if name in ("roi_pool", "corr_lookup") or metric != "product":
+    if name in ("roi_pool", "roi_pyramid", "corr_lookup") or metric != "product":
         with pytest.raises(PluginError, match="second derivatives are not implemented"):
             second(case.ours)
     else:
@@ -100,7 +100,7 @@ def test_deterministic_mode_repeats_or_raises(name, device, deterministic):
     def backward(cotangent=None):
         return gradients(case.ours, case.inputs(device=device), len(case.features), cotangent)
 
-    if device == "cuda" and name in ("roi_pool", "corr_lookup"):
+    if device == "cuda" and name in ("roi_pool", "roi_pyramid", "corr_lookup"):
         with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
             backward()
         return

@@ -21,6 +21,7 @@ CASES_OF = {
     "Deconv": ["conv_transpose"],
     "ConvND": ["conv"],
     "RoiMaxPool": ["roi_pool"],
+    "RoiPyramid": ["roi_pyramid"],
     "CornerPool": ["corner_pool"],
     "PoolND": ["max_pool", "avg_pool"],
     "UnpoolND": ["max_unpool"],
@@ -35,6 +36,8 @@ LAYOUTS = {
 KERNELS = [
     pytest.param(op.name, device, kernel, order, marks=[pytest.mark.gpu] * (device == "cuda"))
     for op in native.op_table().values()
+    # test_nms.py forces the kernels of that op, which has no maps.
+    if op.name != "Nms"
     for device, kernels in (("cpu", op.cpu_kernels), ("cuda", op.cuda_kernels))
     for kernel in kernels
     for order in LAYOUTS
@@ -122,7 +125,7 @@ def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
             expected[0][beyond_the_map(call) & (actual[0] == 0)] = 0
         assert_matches(actual, expected, dtype, note=str(call))
         spoiled += not expected[0].isfinite().all()
-    assert spoiled or op == "RoiMaxPoolGradient"
+    assert spoiled or op in ("RoiMaxPoolGradient", "RoiPyramidGradient")
 
 
 @pytest.mark.gpu

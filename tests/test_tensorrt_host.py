@@ -18,7 +18,14 @@ from trt_plugins.onnx import graphs
 
 pytestmark = pytest.mark.sanitized
 FIXTURES = Path(__file__).parent / "fixtures"
-DEPLOYED = [op.name for op in native.op_table().values() if op.deployed]
+VERSIONS = [
+    (op.name, version)
+    for op in native.op_table().values()
+    for version in range(1, op.version + 1)
+    if op.deployed
+]
+# The folder version_1 holds the first release's files, and nothing is added to it.
+LATER_OPS = ("RoiPyramid", "Nms")
 
 
 def calls(name, dtype=torch.float32, device="cpu", count=4):
@@ -27,9 +34,7 @@ def calls(name, dtype=torch.float32, device="cpu", count=4):
 
 
 def test_only_deployed_ops_have_creators():
-    assert list(tensorrt_host.creators("cuda")) == [
-        (op, version) for op in DEPLOYED for version in (1, 2)
-    ]
+    assert list(tensorrt_host.creators("cuda")) == VERSIONS
 
 
 @pytest.mark.parametrize("name", cases.TABLE)
@@ -41,7 +46,7 @@ def test_life_cycle_over_a_range_of_shapes(name, device, dtype):
         )
         identity = f"{native.DOMAIN} {call.op} {native.PLUGIN_VERSION}"
         assert layer.report.identity.decode() == f"{identity}, by {identity}"
-        formats = 2 if call.inputs[0].dim() in (4, 5) else 1
+        formats = 2 if call.features.dim() in (4, 5) else 1
         assert (layer.report.combinations, layer.report.tactics) == (3 * formats, 0)
         context = Context(layer.creator, layer.state)
         # The first call is not announced: the state alone must be enough for it.
@@ -67,8 +72,8 @@ def channels_last_for(dtype):
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_channels_last_formats(name, device, dtype):
     """With the linear ones above, these are all the combinations that a plugin accepts."""
-    found = [call for call in calls(name, dtype, device, 24) if call.inputs[0].dim() in (4, 5)]
-    by_rank = {call.inputs[0].dim(): call for call in found}
+    found = [call for call in calls(name, dtype, device, 24) if call.features.dim() in (4, 5)]
+    by_rank = {call.features.dim(): call for call in found}
     assert len(by_rank) == (2 if found[0].op.endswith(("ND", "Deconv")) else 1)
     for at, call in enumerate([*by_rank.values(), *found[: 8 if device == "cuda" else 1]]):
         call = nodes.with_epilogue(call, at) if at % 2 else call
@@ -76,7 +81,7 @@ def test_channels_last_formats(name, device, dtype):
         expected = nodes.run_guarded(call.to("cpu"), "plain")
         wanted = layer.layouts[len(call.inputs) :][: len(expected)]
         assert layer.report.output_formats[: len(expected)] == [
-            tensorrt_host.format_of(layout, call.inputs[0].dim()) for layout in wanted
+            tensorrt_host.format_of(layout, call.features.dim()) for layout in wanted
         ]
         actual = hosts.enqueue(layer, Context(layer.creator, layer.state), call, announce=at > 0)
         assert_matches(actual, expected, dtype, note=str(call))
@@ -84,7 +89,7 @@ def test_channels_last_formats(name, device, dtype):
 
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_channels_last_workspace_covers_smaller_shapes(name, device, dtype):
-    call = next(call for call in calls(name, dtype, device, 24) if call.inputs[0].dim() == 4)
+    call = next(call for call in calls(name, dtype, device, 24) if call.features.dim() == 4)
     creator, layouts = (
         tensorrt_host.creators(device)[call.op, 1],
         call.layouts(channels_last_for(dtype)),
@@ -149,7 +154,7 @@ def test_timing_cache_id_follows_the_attributes_alone():
 def test_empty_tensors(name, host, device):
     (call,) = calls(name, device=device, count=1)
     ports = [native.op_table()[call.op].input(at).name for at in range(len(call.inputs))]
-    kept = ("x",) if call.op == "RoiMaxPool" else ("weight", "bias")
+    kept = ("x", "levels") if call.op.startswith("Roi") else ("weight", "bias")
     empty = nodes.NodeCall(
         call.op,
         call.attributes,
@@ -241,11 +246,12 @@ def test_state_from_a_later_version_says_so(capfd):
     assert "plugin_version '3', but this library reads versions up to 2" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("op", DEPLOYED)
+@pytest.mark.parametrize(("op", "version"), VERSIONS)
 def test_stored_files_and_states_still_give_the_same_results(op, version, device):
     """These fixtures stand for what users have stored. They are never written again."""
-    folder = FIXTURES / f"version_{version}"
+    folder = FIXTURES / (
+        "later_version_1" if op in LATER_OPS and version == 1 else f"version_{version}"
+    )
     model, stored = onnx.load(folder / f"{op}.onnx"), np.load(folder / f"{op}.npz")
     (node,) = model.graph.node
     inputs, expected = (

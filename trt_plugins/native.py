@@ -100,7 +100,7 @@ class Attribute:
             return None
         if self.kind == "string":
             return self.choices[0]
-        return {"int": int(self.fallback), "float": float(self.fallback), "ints": ()}[self.kind]
+        return {"int": int(self.fallback), "float": float(self.fallback)}.get(self.kind, ())
 
 
 @dataclass(frozen=True)

@@ -256,6 +256,62 @@ class RoIPool(_Configured):
         return ops.roi_pool(x, rois, **self._settings())
 
 
+class RoIAlign(_Configured):
+    def __init__(
+        self,
+        output_size: Ints,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        aligned: bool = True,
+        *,
+        memory_format: torch.memory_format = torch.contiguous_format,
+    ) -> None:
+        super().__init__(
+            output_size=output_size,
+            spatial_scale=spatial_scale,
+            sampling_ratio=sampling_ratio,
+            aligned=aligned,
+            memory_format=memory_format,
+        )
+
+    def forward(self, x: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return ops.roi_align(x, rois, **self._settings())
+
+
+class RoIPyramid(_Configured):
+    """Takes the keywords of `ops.roi_pyramid`."""
+
+    def __init__(
+        self,
+        output_size: Ints,
+        spatial_scales: Sequence[float],
+        area_thresholds: Sequence[float] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            output_size=output_size,
+            spatial_scales=spatial_scales,
+            area_thresholds=area_thresholds,
+            **options,
+        )
+
+    def forward(self, maps: Sequence[Tensor], rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return ops.roi_pyramid(maps, rois, **self._settings())
+
+
+class NMS(_Configured):
+    """Takes the keywords of `ops.nms`."""
+
+    def __init__(self, max_count: int, iou_threshold: float = 0.5, **options: Any) -> None:
+        super().__init__(max_count=max_count, iou_threshold=iou_threshold, **options)
+
+    def forward(
+        self, boxes: Tensor, scores: Tensor, groups: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        settings = {name: getattr(self, name) for name in self._setting_names}
+        return ops.nms(boxes, scores, groups, **settings)
+
+
 class CornerPool(_Configured):
     def __init__(
         self, mode: str, *, memory_format: torch.memory_format = torch.contiguous_format

@@ -54,6 +54,7 @@ AttributeValue default_value(const AttributeSpec& spec) {
   if (spec.kind == AttributeKind::Int) return static_cast<int64_t>(*spec.fallback);
   if (spec.kind == AttributeKind::Float) return static_cast<float>(*spec.fallback);
   if (spec.kind == AttributeKind::String) return std::string(spec.choices.front());
+  if (spec.kind == AttributeKind::Floats) return std::vector<float>{};
   return Ints{};
 }
 
@@ -65,8 +66,12 @@ Attributes::Attributes(std::span<const AttributeSpec> specs, std::span<const Nam
   for (const auto& [name, value] : given) {
     const size_t at = position(name);
     require(!found[at], "attribute ", name, " is given twice");
-    check(specs[at], value);
-    found[at] = &value;
+    // Hosts cannot tell what an empty list is a list of.
+    static const AttributeValue kNoFloats = std::vector<float>{};
+    const bool is_no_floats =
+        specs[at].kind == AttributeKind::Floats && value == AttributeValue(Ints{});
+    found[at] = is_no_floats ? &kNoFloats : &value;
+    check(specs[at], *found[at]);
   }
   for (size_t at = 0; at < specs.size(); ++at)
     values_.push_back(found[at] ? *found[at] : default_value(specs[at]));

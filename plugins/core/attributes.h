@@ -51,8 +51,10 @@ inline AttributeSpec list_attribute(const char* name, std::optional<double> fall
 inline AttributeSpec float_attribute(const char* name, double fallback, double least, double most) {
   return {name, AttributeKind::Float, fallback, least, most};
 }
-inline AttributeSpec float_list_attribute(const char* name, double least, double most) {
-  return {name, AttributeKind::Floats, kRequired, least, most};
+// One that is not required is empty by default.
+inline AttributeSpec float_list_attribute(const char* name, double least, double most,
+                                          bool is_required = true) {
+  return {name, AttributeKind::Floats, is_required ? kRequired : std::optional(0.0), least, most};
 }
 inline AttributeSpec flag_attribute(const char* name) { return int_attribute(name, 0, 0, 1); }
 inline AttributeSpec choice_attribute(const char* name, std::vector<const char*> choices,

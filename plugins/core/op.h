@@ -58,8 +58,8 @@ inline Port always_row_major(Port port) {
   return port;
 }
 
-// Every deployed op has this flag. It makes the node's maps [N, spatial..., C] for the host. Node
-// turns them into channels-last [N, C, spatial...], so ops never see it.
+// Every deployed op with maps has this flag. It makes the node's maps [N, spatial..., C] for the
+// host. Node turns them into channels-last [N, C, spatial...], so ops never see it.
 constexpr const char* kChannelsLast = "channels_last";
 
 struct Op {

@@ -9,6 +9,8 @@
   ROW(deconv)       \
   ROW(conv)         \
   ROW(roi_max_pool) \
+  ROW(roi_pyramid)  \
+  ROW(nms)          \
   ROW(corner_pool)  \
   ROW(pool)         \
   ROW(unpool)
@@ -30,7 +32,8 @@ std::span<const Op> op_table() {
     for (const auto& folder : {OPS(DESCRIBE)})
       ops->insert(ops->end(), folder.begin(), folder.end());
     for (Op& op : *ops)
-      if (op.deployed) op.attributes.push_back(since_version(2, flag_attribute(kChannelsLast)));
+      if (op.deployed && op.leading_input() >= 0)
+        op.attributes.push_back(since_version(2, flag_attribute(kChannelsLast)));
     return ops;
   }();
   return *table;

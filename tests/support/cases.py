@@ -285,6 +285,44 @@ def roi_pool(draw):
     )
 
 
+def roi_pyramid(draw):
+    count, batch, channels = draw.size(4, 2), draw.size(3, 2), draw.size(19, 2)
+    if draw.usual:
+        channels = draw.choice([channels, 8 * draw.size(10)])
+    height, width = draw.size(23), draw.size(31)
+    maps = [
+        draw.scores(batch, channels, math.ceil(height / 2**at), math.ceil(width / 2**at))
+        for at in range(count)
+    ]
+    scales = [0.25 / 2**at for at in range(count)]
+    thresholds = [height * width / 4 * 3**at for at in range(count - 1)]
+    box_count, size = draw.size(40 if draw.usual else 9, 3), (draw.size(9, 2), draw.size(9, 2))
+    corners = draw.uniform_tensor(box_count, 2, 2) * 1.4 - 0.2
+    corners = corners * torch.tensor([4 * width, 4 * height])
+    images = (draw.uniform_tensor(box_count, 1) * batch).floor()
+    boxes = torch.cat([images, corners.amin(1), corners.amax(1)], 1)
+    align = {"sampling_ratio": draw.choice([0, 0, 2, 2, 3]), "aligned": draw.random() < 0.5}
+    convention = draw.choice([None] * 6 + ["torchvision", "mmcv"])
+    options = {"mode": "max", "convention": convention} if convention else align
+
+    def ours(*inputs, **more):
+        return ops.roi_pyramid(inputs[:-1], inputs[-1], size, scales, thresholds, **options, **more)
+
+    def reference(*inputs):
+        *maps, boxes = inputs
+        areas = torchvision.ops.box_area(boxes[:, 1:]).view(-1, 1, 1, 1)
+        result = 0
+        for x, scale, least in zip(maps, scales, [0, *thresholds], strict=True):
+            if convention:
+                pooled = stock.roi_pool(x, boxes, size, scale, convention)
+            else:
+                pooled = torchvision.ops.roi_align(x, boxes.to(x.dtype), size, scale, **align)
+            result = torch.where(areas >= least, pooled, result)
+        return result
+
+    return Case(ours, reference, maps, (boxes,), exact=bool(convention))
+
+
 def corner_pool(draw):
     sizes = [draw.choice([draw.size(20), 8 * draw.size(20, 1), draw.size(300)]) for _ in "yx"]
     x = draw.scores(draw.size(2, 1), draw.size(5, 2), *sizes)
@@ -377,6 +415,7 @@ TABLE = {
     "conv_transpose": conv_transpose,
     "conv": conv,
     "roi_pool": roi_pool,
+    "roi_pyramid": roi_pyramid,
     "corner_pool": corner_pool,
     "max_pool": max_pool,
     "avg_pool": avg_pool,

@@ -10,7 +10,7 @@ from trt_plugins import compat, ops
 from trt_plugins.compat import caffe, cntk, mmcv, paddle
 
 # These stay float32 when the features are in half precision.
-COORDINATES = ("rois", "coords")
+COORDINATES = ("rois", "coords", "boxes", "scores")
 
 
 def pack(x, *parameters, **attrs):
@@ -72,6 +72,25 @@ def cntk_pool(x, pooling_type, **attrs):
     return cntk.pooling(x, getattr(cntk, pooling_type), **attrs)
 
 
+def mmcv_nms(boxes, scores, groups, type, **attrs):
+    assert type == ("soft_nms" if "method" in attrs else "nms")
+    kept = ops.nms(boxes[None], scores[None], groups[None], max_count=300, **attrs)
+    return kept[0][0], kept[1][0]
+
+
+def pyramid(rois, levels, first_side, featmap_strides, output_size, **attrs):
+    """Boxes of `first_side` start the second level, and each later one starts at twice the side."""
+    scales = [1 / stride for stride in featmap_strides]
+    thresholds = [(first_side * 2**at) ** 2 for at in range(len(levels) - 1)]
+    return ops.roi_pyramid(levels, rois, output_size, scales, thresholds, **attrs)
+
+
+def torchvision_pyramid(rois, *levels, canonical_scale, canonical_level, **attrs):
+    second_level = math.log2(attrs["featmap_strides"][1])
+    side = canonical_scale * 2 ** (second_level - canonical_level)
+    return pyramid(rois, levels, side, aligned=False, **attrs)
+
+
 DIALECTS = {
     ("carafe", "mmcv"): module(mmcv.CARAFE),
     ("carafe", "mmcv_normalizer"): normalizer,
@@ -109,6 +128,11 @@ DIALECTS = {
     ),
     ("roi_pool", "paddle"): paddle.roi_pool,
     ("roi_pool", "torchvision"): ops.roi_pool,
+    ("roi_pyramid", "mmdet"): lambda rois, *levels, finest_scale, **attrs: pyramid(
+        rois, levels, 2 * finest_scale, **attrs
+    ),
+    ("roi_pyramid", "torchvision"): torchvision_pyramid,
+    ("nms", "mmcv"): mmcv_nms,
     ("unpool", "cntk"): lambda x, source, **attrs: cntk.unpooling(
         x, source, cntk.MAX_UNPOOLING, **attrs
     ),

@@ -33,6 +33,11 @@ class NodeCall:
     def to(self, device):
         return NodeCall(self.op, self.attributes, [x.to(device) for x in self.inputs])
 
+    @property
+    def features(self):
+        """The input that sets the type and the layout."""
+        return self.inputs[self.op.startswith("RoiPyramid")]
+
     def ports(self):
         """Of the inputs, then of every output that the op has."""
         op = native.op_table()[self.op]

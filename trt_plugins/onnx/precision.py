@@ -15,7 +15,15 @@ from trt_plugins.onnx import graphs
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _PRODUCTS = ("MatMul", "Gemm", "Einsum")
-_OUR_LAYERS = ("Carafe", "Correlation", "CorrLookup", "Deconv", "ConvND", "RoiMaxPool")
+_OUR_LAYERS = (
+    "Carafe",
+    "Correlation",
+    "CorrLookup",
+    "Deconv",
+    "ConvND",
+    "RoiMaxPool",
+    "RoiPyramid",
+)
 # These give the same result whether their input is rounded, or their output.
 _COMMUTING = (
     "Concat",

@@ -1,7 +1,7 @@
-"""The operators as PyTorch functions. Each is differentiable, and exports as one ONNX node.
+"""The operators as PyTorch functions. Each exports as one ONNX node.
 
-Inputs may have any strides. Outputs are row-major, unless `memory_format` is `torch.channels_last`,
-or `torch.preserve_format` with a channels-last first input.
+All but `nms` are differentiable. Inputs may have any strides. Outputs are row-major, unless
+`memory_format` is `torch.channels_last`, or `torch.preserve_format` with a channels-last first map.
 """
 
 from trt_plugins.ops._carafe import carafe, carafe_logits
@@ -9,8 +9,10 @@ from trt_plugins.ops._convolution import conv, conv_transpose
 from trt_plugins.ops._corner_pool import corner_pool
 from trt_plugins.ops._corr_lookup import corr_lookup, corr_pyramid
 from trt_plugins.ops._correlation import correlation
+from trt_plugins.ops._nms import nms
 from trt_plugins.ops._pool import avg_pool, max_pool
 from trt_plugins.ops._roi_pool import roi_pool
+from trt_plugins.ops._roi_pyramid import roi_align, roi_pyramid
 from trt_plugins.ops._unpool import max_unpool
 
 __all__ = [
@@ -25,5 +27,8 @@ __all__ = [
     "correlation",
     "max_pool",
     "max_unpool",
+    "nms",
+    "roi_align",
     "roi_pool",
+    "roi_pyramid",
 ]

@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from trt_plugins.errors import PluginError
 
@@ -56,6 +57,20 @@ def as_coordinates(values: Tensor) -> Tensor:
     return (
         values.float() if values.is_floating_point() and values.dtype != torch.float32 else values
     )
+
+
+def as_rois(op: str, rois: Tensor | Sequence[Tensor], x: Tensor) -> Tensor:
+    """`[R, 5]` boxes with a batch index, from those or from the `[K, 4]` boxes of each image of `x`."""
+    if isinstance(rois, Tensor):
+        return as_coordinates(rois)
+    rows = []
+    for image, boxes in enumerate(rois):
+        if boxes.dim() != 2 or boxes.shape[1] != 4:
+            raise PluginError(
+                f"{op}: the boxes of image {image} have shape {list(boxes.shape)}, expected [K, 4]"
+            )
+        rows.append(functional.pad(as_coordinates(boxes), (1, 0), value=image))
+    return torch.cat(rows) if rows else x.new_zeros((0, 5), dtype=torch.float32)
 
 
 def refuse_if_deterministic(op: str, x: Tensor) -> None:

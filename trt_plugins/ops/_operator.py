@@ -18,7 +18,13 @@ from trt_plugins.errors import PluginError
 from trt_plugins.ops import _eager, _layouts, _symbolic
 
 _LIBRARY = torch.library.Library(native.DOMAIN, "DEF")
-_ATTRIBUTE_TYPES = {"int": "int", "ints": "int[]", "float": "float", "string": "str"}
+_ATTRIBUTE_TYPES = {
+    "int": "int",
+    "ints": "int[]",
+    "float": "float",
+    "floats": "float[]",
+    "string": "str",
+}
 _INPUT_TYPES = {"required": "Tensor", "optional": "Tensor?", "variadic": "Tensor[]"}
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -73,9 +79,13 @@ class Operator:
         }
         self._ports, self._last = len(self.op.inputs), self.op.inputs[-1].presence
 
+        maps = [at for at, port in enumerate(self.op.inputs) if port.follows_layout]
+        #: The input that `torch.preserve_format` follows. None if the op is always row-major.
+        self._first_map = maps[0] if maps and self.op.deployed else None
+
         self._channels_last = False
         self._register(outputs, standard_node)
-        if self.op.deployed:
+        if self._first_map is not None:
             # A second operator, so that each has one set of strides for the compiler to rely on.
             twin = self._channels_last_twin = copy.copy(self)
             twin.name, twin._channels_last = f"{self.name}_channels_last", True
@@ -107,8 +117,8 @@ class Operator:
         **attributes: Any,
     ) -> Any:
         tensors = [x for x in inputs if x is not None]
-        is_channels_last = self.op.deployed and _layouts.wants_channels_last(
-            memory_format, tensors[0]
+        is_channels_last = self._first_map is not None and _layouts.wants_channels_last(
+            memory_format, tensors[self._first_map]
         )
         operator = self._channels_last_twin if is_channels_last else self
         if self._autocast and torch._C._is_any_autocast_enabled():
@@ -135,8 +145,9 @@ class Operator:
         return self.overload(*head, last, *{**self._defaults, **attributes}.values())
 
     def _cast(self, tensors: list[Tensor]) -> list[Tensor]:
-        device = tensors[0].device.type
-        if not torch.is_autocast_enabled(device) or tensors[0].dtype == torch.float64:
+        first = tensors[self._first_map or 0]
+        device = first.device.type
+        if not torch.is_autocast_enabled(device) or first.dtype == torch.float64:
             return tensors
         dtype = torch.get_autocast_dtype(device)
         return [
@@ -201,7 +212,10 @@ class Operator:
         grads = self.gradients(ctx, grad)
         grads += [None] * (self._ports - len(grads))
         head, rest = grads[: self._ports - 1], grads[self._ports - 1 :]
-        return *head, rest if self._last == "variadic" else rest[0], *[None] * len(self._defaults)
+        if self._last != "variadic":
+            return *head, rest[0], *[None] * len(self._defaults)
+        # Beside a list of tensors, PyTorch takes an empty list of numbers for another one.
+        return *head, rest, *([] if value == () else None for value in ctx.attributes.values())
 
 
 class _Transformable(torch.autograd.Function):

@@ -2,10 +2,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from trt_plugins.errors import PluginError
-from trt_plugins.ops._arguments import Ints, as_coordinates, per_axis, refuse_if_deterministic
+from trt_plugins.ops._arguments import Ints, as_rois, per_axis, refuse_if_deterministic
 from trt_plugins.ops._operator import Operator, Saved
 
 # These upstreams round boxes exactly as torchvision does.
@@ -22,17 +20,6 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
 _OP = "RoiMaxPool"
 _POOL = Operator(_OP, _gradient)
 _OF_X = Operator("RoiMaxPoolGradient")
-
-
-def _with_batch_index(boxes_per_image: Sequence[Tensor], x: Tensor) -> Tensor:
-    rows = []
-    for image, boxes in enumerate(boxes_per_image):
-        if boxes.dim() != 2 or boxes.shape[1] != 4:
-            raise PluginError(
-                f"{_OP}: the boxes of image {image} have shape {list(boxes.shape)}, expected [K, 4]"
-            )
-        rows.append(functional.pad(as_coordinates(boxes), (1, 0), value=image))
-    return torch.cat(rows) if rows else x.new_zeros((0, 5), dtype=torch.float32)
 
 
 def roi_pool(
@@ -53,7 +40,7 @@ def roi_pool(
     """
     return _POOL(
         x,
-        as_coordinates(rois) if isinstance(rois, Tensor) else _with_batch_index(rois, x),
+        as_rois(_OP, rois, x),
         pooled_shape=per_axis(_OP, "output_size", output_size, 2),
         spatial_scale=float(spatial_scale),
         convention=_ALIASES.get(convention, convention),

@@ -20,7 +20,7 @@ StandardNode = Callable[[dict[str, Any]], tuple[str, dict[str, Any]] | None]
 # From a call's attributes to the domain, operator and attributes to write.
 NodeFor = Callable[[dict[str, Any]], tuple[str, str, dict[str, Any]]]
 
-_LEGACY_CODES = {"int": "i", "ints": "is", "float": "f", "string": "s"}
+_LEGACY_CODES = {"int": "i", "ints": "is", "float": "f", "floats": "fs", "string": "s"}
 _OLDEST_OPSET = 9
 # Why an exporter could not be taught, by the value of `dynamo` that selects it.
 _failures: dict[bool, str] = {}
@@ -123,6 +123,7 @@ def _legacy_arguments(op: native.Op, arguments: Sequence[Any], split: Split) -> 
 
 
 def _legacy_suffix(value: Any) -> str:
+    value = value[0] if isinstance(value, tuple) else value
     return "s" if isinstance(value, str) else "f" if isinstance(value, float) else "i"
 
 

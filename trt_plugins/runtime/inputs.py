@@ -15,6 +15,7 @@ from trt_plugins.runtime.runtimes import Arrays
 
 # Sizes for dynamic axes that the caller leaves open.
 BATCH, BOXES, SPATIAL = 1, 16, 64
+_TAKES_ROIS = ("RoiMaxPool", "RoiPyramid", "MaxRoiPool")
 _MOVES_DATA = ("Cast", "Concat", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
@@ -57,8 +58,9 @@ def special_use(value: ir.Value) -> ir.Node | None:
 
 
 def first_names(node: ir.Node) -> tuple[str, str]:
-    """The names of the node's first input and first output."""
-    return graphs.name_of(graphs.inputs_of(node)[0]), graphs.name_of(node.outputs[0])
+    """The names of the node's first input, after any boxes, and of its first output."""
+    first = graphs.inputs_of(node)[node.op_type == "RoiPyramid"]
+    return graphs.name_of(first), graphs.name_of(node.outputs[0])
 
 
 def _boxes(
@@ -77,7 +79,7 @@ def _boxes(
         fields = (
             np.concatenate([corners, corners + extents], -1)
             * (features[:1:-1] * 2)
-            / given.get("spatial_scale", 1)
+            / given.get("spatial_scale", given.get("spatial_scales", [1])[0])
         )
     return np.concatenate([rng.integers(features[0], size=(*rows, 1)), fields], -1)[
         ..., -shape[-1] :
@@ -116,7 +118,7 @@ def meaningful(
     if not graphs.attributes_of(node).get("channels_last"):
         return _row_major(shape, node, features, result, rng)
     features, result = _channels_first(features), _channels_first(result)
-    if node.op_type == "RoiMaxPool" or len(shape) < 3:
+    if node.op_type in _TAKES_ROIS or len(shape) < 3:
         return _row_major(shape, node, features, result, rng)
     values = _row_major(_channels_first(shape), node, features, result, rng)
     return np.ascontiguousarray(np.moveaxis(values, 1, -1))
@@ -133,8 +135,13 @@ def _row_major(
     result: tuple[int, ...],
     rng: np.random.Generator,
 ) -> np.ndarray:
-    if node.op_type in ("RoiMaxPool", "MaxRoiPool") and shape[-1:] in ((4,), (5,)):
+    if node.op_type in _TAKES_ROIS and shape[-1:] in ((4,), (5,)):
         return _boxes(shape, node, features, rng)
+    if node.op_type == "Nms" and len(shape) == 3 and shape[-1] == 4:
+        return _boxes(shape, node, (1, 1, SPATIAL, SPATIAL), rng)
+    if node.op_type == "Nms":
+        # As scores these are distinct, and as groups they are 0, 1 or 2.
+        return rng.uniform(0, 3, shape)
     if node.op_type == "CorrLookup" and len(shape) == 4 and shape[1] <= 2:
         return np.indices(shape[2:])[::-1][: shape[1]] + 2 * rng.standard_normal(shape)
     if node.op_type in ("UnpoolND", "MaxUnpool") and len(shape) == len(result):

@@ -25,6 +25,11 @@ _SAMPLES: dict[str, tuple[dict[str, Any], list[tuple[int, ...]]]] = {
         {"pooled_shape": [3, 4], "spatial_scale": 0.25, "convention": "mmcv"},
         [_MAP, (6, 5)],
     ),
+    "RoiPyramid": (
+        {"pooled_shape": [3, 4], "spatial_scales": [0.25, 0.125], "area_thresholds": [200.0]},
+        [(6, 5), _MAP, (1, 4, 6, 8)],
+    ),
+    "Nms": ({"max_count": 50, "iou_threshold": 0.2}, [(2, 60, 4), (2, 60), (2, 60)]),
     "CornerPool": ({"mode": "left"}, [_MAP]),
     "PoolND": ({**_HALVING, "with_indices": 1}, [_MAP]),
     "UnpoolND": (_HALVING, [(1, 4, 6, 8), (1, 4, 6, 8)]),
@@ -35,16 +40,17 @@ def sample(op: str, dtype: str = "float32") -> tuple[ir.Node, Arrays]:
     (attributes, shapes), rng = _SAMPLES[op], np.random.default_rng(0)
     names = [f"{native.op_table()[op].input(at).name}{at}" for at in range(len(shapes))]
     operands = [ir.Value(name=name) for name in names]
-    node = graphs.plugin_node(op, operands, 1 + attributes.get("with_indices", 0), op, **attributes)
+    has_indices = op == "Nms" or "with_indices" in attributes
+    node = graphs.plugin_node(op, operands, 1 + has_indices, op, **attributes)
     for output, name in zip(node.outputs, ("y", "indices"), strict=False):
         output.name = name
-    feed = {}
+    feed, sizes = {}, dict.fromkeys(inputs.first_names(node), _MAP)
     for at, (name, shape) in enumerate(zip(names, shapes, strict=True)):
         role = native.op_table()[op].input(at).role
         values = (
             rng.standard_normal(shape)
             if role == "features"
-            else inputs.meaningful(shape, node, {names[0]: _MAP, "y": _MAP}, rng)
+            else inputs.meaningful(shape, node, sizes, rng)
         )
         feed[name] = values.astype(
             {"features": dtype, "coordinates": "float32", "indices": "int64"}[role]

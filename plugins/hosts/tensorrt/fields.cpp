@@ -94,7 +94,8 @@ std::vector<NamedAttribute> named_values(const Node& node) {
   std::vector<NamedAttribute> values;
   for (size_t at = 0; at < node.op().attributes.size(); ++at)
     if (const AttributeValue& value = node.attributes().values()[at];
-        node.op().attributes[at].since <= node.version() && value != AttributeValue(Ints{}))
+        node.op().attributes[at].since <= node.version() && value != AttributeValue(Ints{}) &&
+        value != AttributeValue(Floats{}))
       values.push_back({node.op().attributes[at].name, value});
   return values;
 }

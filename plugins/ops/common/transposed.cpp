@@ -28,13 +28,6 @@ void copy_tiles(const Call& call, const Map<Word> from, const Map<Word> to, int6
   });
 }
 
-void copy_on_cpu(const Call& call, const Tensor& from, const Tensor& to) {
-  if (to.type == Type::Int64)
-    copy_tiles(call, Map<int64_t>(from), Map<int64_t>(to), to[0]);
-  else
-    copy_tiles(call, Map<float>(from), Map<float>(to), to[0]);
-}
-
 void run_on_cpu(const Call& call) {
   const std::unique_ptr<char[]> memory(new char[RowMajorCopies(call, nullptr).bytes]);
   const RowMajorCopies copies(call, memory.get());
@@ -44,6 +37,13 @@ void run_on_cpu(const Call& call) {
 }
 
 }  // namespace
+
+void copy_on_cpu(const Call& call, const Tensor& from, const Tensor& to) {
+  if (to.type == Type::Int64)
+    copy_tiles(call, Map<int64_t>(from), Map<int64_t>(to), to[0]);
+  else
+    copy_tiles(call, Map<float>(from), Map<float>(to), to[0]);
+}
 
 RowMajorCopies::RowMajorCopies(const Call& call, void* memory)
     : inputs(call.inputs.begin(), call.inputs.end()),

@@ -22,6 +22,9 @@ struct RowMajorCopies {
            void (*copy)(const Call&, const Tensor& from, const Tensor& to)) const;
 };
 
+// Moves a float32 or int64 map from one layout to the other.
+void copy_on_cpu(const Call& call, const Tensor& from, const Tensor& to);
+
 extern const Kernel kCpuTransposed, kCudaTransposed;
 
 }  // namespace trt_plugins

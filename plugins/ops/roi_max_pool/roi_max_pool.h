@@ -2,27 +2,10 @@
 
 #include <cfloat>
 
+#include "ops/common/boxes.h"
 #include "ops/common/map.h"
 
 namespace trt_plugins::roi_max_pool {
-
-enum class Convention { Torchvision, Mmcv, CntkRelative };
-constexpr int kBoxFields = 5;
-
-// Bin edges are defined by float32 arithmetic, so a product must not fuse with the next addition.
-HOST_DEVICE float rounded_product(float a, float b) {
-#ifdef __CUDA_ARCH__
-  return __fmul_rn(a, b);
-#else
-  volatile float product = a * b;
-  return product;
-#endif
-}
-
-struct Span {
-  int begin = 0, end = 0;
-  HOST_DEVICE bool empty() const { return end <= begin; }
-};
 
 struct Geometry {
   int batch, channels, height, width, box_count, bins_y, bins_x;
@@ -47,27 +30,13 @@ struct Geometry {
 
   // The box's image, or -1 if its batch index names none.
   HOST_DEVICE int sample_of(int64_t box) const {
-    const float index = boxes[box * kBoxFields];
-    return index >= 0 && is_usable(index) && int(index) < batch ? int(index) : -1;
+    return sample_named(boxes[box * kBoxFields], batch);
   }
   HOST_DEVICE Span rows(int64_t box, int bin) const { return span(box, 2, bin, bins_y, height); }
   HOST_DEVICE Span columns(int64_t box, int bin) const { return span(box, 1, bin, bins_x, width); }
 
   HOST_DEVICE Span span(int64_t box, int field, int bin, int bin_count, int size) const {
-    const float* fields = boxes + box * kBoxFields + field;
-    const bool relative = convention == Convention::CntkRelative;
-    const bool rounds = convention != Convention::Mmcv;
-    const float factor = relative ? size : scale;
-    const float start = rounded_product(fields[0], factor);
-    const float stop = rounded_product(rounds ? fields[2] : fields[2] + 1, factor);
-    if (!is_usable(start) || !is_usable(stop)) return {};
-    const int origin = rounds ? int(roundf(start)) : 0;
-    const int cells = int(roundf(stop)) + (relative ? 0 : 1 - origin);
-    const float extent = rounds ? float(cells < 1 ? 1 : cells) : stop - start;
-    if (extent <= 0) return {};
-    const float step = extent / float(bin_count), offset = rounds ? 0 : start;
-    return {clamp(origin + int(floorf(rounded_product(bin, step) + offset)), 0, size),
-            clamp(origin + int(ceilf(rounded_product(bin + 1, step) + offset)), 0, size)};
+    return bin_span(boxes + box * kBoxFields + field, scale, convention, bin, bin_count, size);
   }
 };
 

@@ -9,7 +9,7 @@ from trt_plugins import native
 from trt_plugins.errors import PluginError
 from trt_plugins.onnx import graphs, inference, opsets
 from trt_plugins.onnx.builder import Builder, Value
-from trt_plugins.onnx.portable import convolution, matching, pooling, roi
+from trt_plugins.onnx.portable import convolution, detection, matching, pooling, roi
 from trt_plugins.onnx.report import Report
 
 OPSET = 18
@@ -20,6 +20,8 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "Deconv": convolution.deconv,
     "ConvND": convolution.conv,
     "RoiMaxPool": roi.roi_max_pool,
+    "RoiPyramid": detection.roi_pyramid,
+    "Nms": detection.nms,
     "CornerPool": pooling.corner_pool,
     "PoolND": pooling.pool,
     "UnpoolND": pooling.unpool,
@@ -48,7 +50,7 @@ def _write(node: ir.Node, builder: Builder) -> list[Value]:
     results = made if isinstance(made, list) else [made]
     if not channels_last:
         return results
-    return [y.permute(0, *range(2, len(graphs.sizes_of(inputs[0].raw))), 1) for y in results]
+    return [y.permute(0, *range(2, len(graphs.sizes_of(node.outputs[0]))), 1) for y in results]
 
 
 def _expand(node: ir.Node, builder: Builder) -> None:

@@ -1,0 +1,57 @@
+// A block takes an image. Each step is one pass over the candidates, which applies the last winner
+// and finds the next. A thread reads and writes only its own candidates' scores.
+#include "ops/common/cuda.cuh"
+#include "ops/nms/nms.h"
+
+namespace trt_plugins::nms {
+namespace {
+
+constexpr int kThreads = kWarp * kWarp;
+
+__device__ Key largest_in_warp(Key key) {
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    key = max(key, __shfl_xor_sync(kWholeWarp, key, distance));
+  return key;
+}
+
+__device__ Key largest_in_block(Key key) {
+  __shared__ Key of_warp[kWarp];
+  key = largest_in_warp(key);
+  __syncthreads();
+  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = key;
+  __syncthreads();
+  return largest_in_warp(of_warp[threadIdx.x % kWarp]);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    keep_step_by_step(const Problem problem, float* all_scores) {
+  const Problem image = problem.of_image(blockIdx.x);
+  float* scores = all_scores + blockIdx.x * image.candidates;
+  int count = 0;
+  for (int winner = -1; count < image.max_count; ++count) {
+    Key best = kNoKey;
+    for (int64_t at = threadIdx.x; at < image.candidates; at += kThreads) {
+      scores[at] = winner < 0 ? image.scores[at] : image.after_step(scores[at], at, winner);
+      best = max(best, key_of(scores[at], at));
+    }
+    best = largest_in_block(best);
+    if (best == kNoKey) break;
+    winner = index_of(best);
+    if (winner % kThreads == threadIdx.x) image.write(count, scores[winner], winner);
+  }
+  for (int place = count + threadIdx.x; place < image.max_count; place += kThreads)
+    image.write(place, kGone, -1);
+}
+
+void run(const Call& call) {
+  const Problem problem(call);
+  launch(keep_step_by_step, call, {problem.images, kThreads}, problem,
+         static_cast<float*>(call.launch.workspace));
+}
+
+}  // namespace
+
+const Kernel kCudaPlain{"plain", run, nullptr,
+                        [](const Call& call) -> size_t { return call.inputs[1].bytes(); }};
+
+}  // namespace trt_plugins::nms

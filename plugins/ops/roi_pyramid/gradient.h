@@ -1,0 +1,56 @@
+#pragma once
+
+#include "ops/roi_pyramid/roi_pyramid.h"
+
+namespace trt_plugins::roi_pyramid {
+
+// Of one level, to which the boxes of the other levels add nothing. An item is one bin of a few
+// channels.
+template <class T>
+struct Gradient : Geometry {
+  static constexpr int64_t kChannels = 8;
+  const T* grad;
+  Sum<T>* result;
+  int64_t items_per_run, count;
+
+  explicit Gradient(const Call& call)
+      : Geometry(call, call.attributes.integer("level"), 1),
+        grad(call.inputs[2].as<T>()),
+        result(call.outputs[0].as<Sum<T>>()),
+        items_per_run(int64_t{box_count} * bins()),
+        count(items_per_run * ceil_div(channels, kChannels)) {}
+
+  HOST_DEVICE void operator()(int64_t index) const {
+    const int bin = take(index, bins()), bin_y = bin / bins_x, bin_x = bin % bins_x;
+    const int64_t box = take(index, box_count), first = index * kChannels;
+    const Region where = region(box);
+    if (where.sample < 0) return;
+    const int64_t plane = where.level.pixels(), start = strides.offset(where.sample, first, 0);
+    const int taken = clamp(channels - first, 0, kChannels);
+    const T* grads = grad + (box * channels + first) * bins() + bin;
+
+    if (mode == Mode::Average) {
+      const Sum<T> share = Sum<T>{1} / where.divisor();
+      for_each_tap(where, bin_y, bin_x, [&](int64_t pixel, float weight) {
+        for (int c = 0; c < taken; ++c)
+          accumulate(result + start + c * plane + pixel, widen(grads[c * bins()]) * weight * share);
+      });
+      return;
+    }
+    for (int c = 0; c < taken; ++c) {
+      const T* x = static_cast<const T*>(where.level.data) + start + c * plane;
+      Sum<T> largest = -FLT_MAX;
+      int64_t found = -1;
+      for_each_cell(where, bin_y, bin_x, [&](int64_t pixel) {
+        if (!(widen(x[pixel]) > largest)) return;
+        largest = widen(x[pixel]);
+        found = pixel;
+      });
+      if (found >= 0) accumulate(result + start + c * plane + found, widen(grads[c * bins()]));
+    }
+  }
+};
+
+extern const Kernel kCudaGradient;
+
+}  // namespace trt_plugins::roi_pyramid
