@@ -1,7 +1,8 @@
 """Compact networks with the published structure, written on our ops. Their weights are random."""
 
 import itertools
-from typing import cast
+from collections.abc import Callable
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +43,9 @@ def warp(x: Tensor, flow: Tensor) -> Tensor:
 class FlowDecoder(nn.Module):
     """One level of PWC-Net: densely connected convolutions, then the flow."""
 
-    def __init__(self, inputs: int, widths: tuple[int, ...], upsamples: bool) -> None:
+    def __init__(
+        self, inputs: int, widths: tuple[int, ...], upsampler: Callable[..., nn.Module] | None
+    ) -> None:
         super().__init__()
         sizes = list(itertools.accumulate(widths, initial=inputs))
         self.outputs = sizes[-1]
@@ -50,9 +53,9 @@ class FlowDecoder(nn.Module):
             conv(size, width, slope=0.1) for size, width in zip(sizes, widths, strict=False)
         )
         self.flow = nn.Conv2d(self.outputs, 2, 3, padding=1)
-        if upsamples:
+        if upsampler:
             self.up_flow, self.up_features = (
-                layers.ConvTranspose(size, 2, 4, 2, 1) for size in (2, self.outputs)
+                upsampler(size, 2, 4, 2, 1) for size in (2, self.outputs)
             )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,6 +66,8 @@ class FlowDecoder(nn.Module):
 
 class PWCNet(nn.Module):
     """Sun et al., 2018. Gives the flow at a quarter of the images' size."""
+
+    upsampler: ClassVar[type[nn.Module]] = layers.ConvTranspose
 
     def __init__(
         self,
@@ -80,7 +85,8 @@ class PWCNet(nn.Module):
         )
         inputs = [81, *(81 + width + 4 for width in pyramid[-2:0:-1])]
         decoders = [
-            FlowDecoder(size, decoder, at + 1 < len(inputs)) for at, size in enumerate(inputs)
+            FlowDecoder(size, decoder, self.upsampler if at + 1 < len(inputs) else None)
+            for at, size in enumerate(inputs)
         ]
         self.decoders = nn.ModuleList(decoders)
         widths = itertools.pairwise((decoders[-1].outputs, decoder[0], *decoder))
@@ -89,6 +95,9 @@ class PWCNet(nn.Module):
             for pair, step in zip(widths, (1, 2, 4, 8, 16, 1), strict=False)
         ]
         self.context = nn.Sequential(*context, nn.Conv2d(decoder[-1], 2, 3, padding=1))
+
+    def correlate(self, first: Tensor, second: Tensor) -> Tensor:
+        return ops.correlation(first, second, 9)
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
         levels = []
@@ -101,7 +110,7 @@ class PWCNet(nn.Module):
             if above:
                 above = [first, *(crop_like(x, first) for x in above)]
                 second = warp(second, above[1] * (20 / 2 ** (len(levels) + 1)))
-            cost = functional.leaky_relu(ops.correlation(first, second, 9), 0.1)
+            cost = functional.leaky_relu(self.correlate(first, second), 0.1)
             flow, features = decoder(torch.cat([cost, *above], 1))
             if at + 1 < len(self.decoders):
                 above = [decoder.up_flow(flow), decoder.up_features(features)]

@@ -1,0 +1,168 @@
+"""Five stock networks in float16: our three ways to run each, against `torch.compile`."""
+
+import copy
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+import trt_plugins
+from benchmarks import timing
+from models.stock_networks import NETWORKS
+from trt_plugins.runtime import runtimes
+
+PEER = "torch.compile"
+# The most time that `load_onnx` and `accelerate` may take, as multiples of the peer's.
+TARGETS = {
+    "fpn_carafe": (0.65, 0.65),
+    "segnet": (0.85, 1),
+    "pwcnet": (1, 0.85),
+    "raft": (1.3, 0.95),
+    "pose": (1.25, 1),
+}
+_LISTED_KERNELS = 12
+
+
+@dataclass
+class Contender:
+    #: Runs the network on data that is on the GPU already.
+    run: Callable[[], Any]
+    #: Gives the outputs of such a run.
+    outputs: Callable[[], Any]
+
+
+def _error(actual: Any, expected: Any) -> float:
+    """The largest of the outputs' relative errors, in norm."""
+    pairs = zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True)
+    errors = [
+        (torch.as_tensor(got).to(wanted) - wanted).norm() / wanted.norm() for got, wanted in pairs
+    ]
+    return float(torch.stack(errors).max())
+
+
+class Trial:
+    """One network, with its inputs and its float32 outputs."""
+
+    def __init__(self, name: str) -> None:
+        self.model, self.inputs = NETWORKS[name].build(), NETWORKS[name].inputs()
+        self.names = [f"image{at}" for at in range(len(self.inputs))]
+        self.on_gpu = [x.cuda() for x in self.inputs]
+        model = copy.deepcopy(self.model).cuda()
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            self.expected = model(*self.on_gpu)
+            with torch.autocast("cuda", torch.float16):
+                #: How far half precision moves the stock model itself.
+                self.stock_error = _error(model(*self.on_gpu), self.expected)
+
+    def export(self, path: Path, deconv: str = "auto") -> None:
+        trt_plugins.export(
+            self.model,
+            tuple(self.inputs),
+            path,
+            dtype=torch.float16,
+            deconv=deconv,
+            input_names=self.names,
+            check=False,
+        )
+
+    def in_session(self, path: Path) -> Contender:
+        feed = {name: x.numpy() for name, x in zip(self.names, self.inputs, strict=True)}
+        loaded = runtimes.load(runtimes.ORT_CUDA, path, feed)
+        return Contender(loaded.run_in_place, lambda: list(loaded.run().values()))
+
+    def loaded(self, path: Path) -> Contender:
+        model = trt_plugins.load_onnx(path, device="cuda")
+        feed = dict(zip(self.names, self.on_gpu, strict=True))
+        model(feed)
+        if model.why_not:
+            print(f"{path.name} runs without {model.why_not}")
+        return Contender(lambda: model(feed), lambda: list(model(feed).values()))
+
+    def compiled(self, accelerate: bool) -> Contender:
+        layout = torch.channels_last
+        model: nn.Module = copy.deepcopy(self.model).to("cuda", memory_format=layout)  # type: ignore[call-overload]
+        inputs = [x.contiguous(memory_format=layout) for x in self.on_gpu]
+        if accelerate:
+            model = trt_plugins.accelerate(model, memory_format=layout)
+            # The first call finds and checks the blocks.
+            with torch.no_grad(), torch.autocast("cuda", torch.float16):
+                model(*inputs)
+        function = torch.compile(model, mode="reduce-overhead", dynamic=False)
+
+        def run() -> Tensor | list[Tensor]:
+            with torch.no_grad(), torch.autocast("cuda", torch.float16):
+                return function(*inputs)
+
+        # It compiles, warms up and records on its first three calls.
+        with torch._inductor.config.patch(freezing=True):
+            for _ in range(3):
+                run()
+        return Contender(run, run)
+
+    def measure(self, contender: Contender) -> dict[str, Any]:
+        """Raises WrongResult unless the outputs are about as near to float32's as the stock model's."""
+        error = _error(contender.outputs(), self.expected)
+        if not error <= 2 * self.stock_error:
+            raise timing.WrongResult(
+                f"error {error:.2g}, and the stock model's {self.stock_error:.2g}"
+            )
+
+        def run_and_wait() -> None:
+            contender.run()
+            torch.cuda.synchronize()
+
+        return {"us": timing.wall_time(run_and_wait, 0.3), "error": error}
+
+
+def kernel_times(run: Callable[[], Any], repeats: int = 3) -> dict[str, tuple[float, float]]:
+    """Each kernel's launches and µs in one run, the longest first. It sees any library's kernels."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            run()
+        torch.cuda.synchronize()
+    events = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)
+    return {
+        event.key: (event.count / repeats, event.device_time_total / repeats)
+        for event in events
+        if event.device_time_total
+    }
+
+
+def row(name: str, figures: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The stored form of one network's measurements, which `figures` has by contender."""
+    result = {
+        "row": name,
+        "type": "float16",
+        "us": figures["load_onnx"]["us"],
+        "target": TARGETS[name][0],
+        "session_us": figures["ort_session"]["us"],
+    }
+    if PEER in figures:
+        result |= {
+            "peers": {PEER: figures[PEER]["us"]},
+            "accelerate_us": figures["accelerate"]["us"],
+            "accelerate_target": TARGETS[name][1],
+        }
+    return result
+
+
+def measure(only: list[str] | None, peers: bool, profile: bool) -> Iterator[dict[str, Any]]:
+    """Without `peers`, nothing is compiled. `profile` prints each contender's longest kernels."""
+    for name in (name for name in NETWORKS if not only or any(part in name for part in only)):
+        trial = Trial(name)
+        with tempfile.TemporaryDirectory() as folder:
+            trial.export(path := Path(folder, f"{name}.onnx"))
+            contenders = {"ort_session": trial.in_session(path), "load_onnx": trial.loaded(path)}
+        if peers:
+            torch.compiler.reset()
+            contenders |= {PEER: trial.compiled(False), "accelerate": trial.compiled(True)}
+        yield row(name, {label: trial.measure(entry) for label, entry in contenders.items()})
+        for label, entry in contenders.items() if profile else ():
+            print(f"  {label}:")
+            for kernel, (count, us) in list(kernel_times(entry.run).items())[:_LISTED_KERNELS]:
+                print(f"  {us:8.0f} us {count:4.0f} x {kernel[:100]}")
