@@ -191,8 +191,10 @@ def run(arguments: argparse.Namespace) -> None:
         if missing:
             print(f"{runtime:22} skipped: {missing}")
             continue
-        loaded = runtimes.load(runtime, path, feed, tf32=False)
+        loaded = runtimes.load_fastest(runtime, path, feed, tf32=False)
         report(runtime, loaded.milliseconds(), loaded.run()["disparity"])
+        for feature, reason in loaded.why_not.items():
+            print(f"{'':22} without {feature}: {reason}")
         if runtime == runtimes.ORT_CUDA:
             placed = plugin_providers(path, feed)
             print(

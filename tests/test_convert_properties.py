@@ -24,6 +24,7 @@ class Draw:
         self.rank = self.pick([1, 2, 2, 3])
         self.dtype = self.pick([np.float32] * 6 + [np.float16, np.float64])
         self.feed, self.nodes, self.outputs = {}, [], {}
+        self.share_of_inputs, self.share_of_dynamic = 0.3, 0.5
 
     def pick(self, choices):
         return choices[self.rng.integers(len(choices))]
@@ -44,7 +45,7 @@ class Draw:
 
     def operand(self, name, array):
         """As an input or as a constant."""
-        if self.rng.random() < 0.3:
+        if self.rng.random() < self.share_of_inputs:
             self.feed[name] = array
         else:
             self.add("Constant", [], [name], value=numpy_helper.from_array(array))
@@ -242,6 +243,84 @@ def our_corner_pool(draw):
     draw.add("CornerPool", ["x"], ["y"], domain="trt_plugins", mode=mode)
 
 
+def followed(draw, op_type, *others, first=True, **attributes):
+    """Adds a node after the last result. Now and then that result is also an output."""
+    last = draw.last
+    draw.last = f"after{len(draw.nodes)}"
+    draw.add(op_type, [last, *others] if first else [*others, last], [draw.last], **attributes)
+    if draw.rng.random() < 0.1:
+        draw.outputs[last] = draw.last_type
+    draw.last_type = (
+        helper.tensor_dtype_to_np_dtype(attributes["to"]) if "to" in attributes else draw.last_type
+    )
+
+
+def with_neighbours(make, extend, draw):
+    draw.dtype = draw.pick([np.float32, np.float32, np.float16])
+    draw.share_of_inputs = draw.share_of_dynamic = 0.1
+    make(draw)
+    draw.nodes[-1].attribute.append(helper.make_attribute("plugin_version", "2"))
+    draw.last = draw.nodes[-1].output[0] = "ours"
+    draw.last_type = draw.dtype
+    extend(draw)
+    draw.nodes[-1].output[0] = "y"
+    draw.outputs["y"] = draw.last_type
+
+
+def crop_and_add(draw):
+    if "residual" in draw.feed and draw.rng.random() < 0.8:
+        del draw.feed["residual"], draw.nodes[-1].input[2]
+    scale = next(entry.i for entry in draw.nodes[-1].attribute if entry.name == "scale")
+    whole = draw.feed.get("residual", draw.feed["x"].repeat(scale, 2).repeat(scale, 3))
+    shape = list(whole.shape)
+    for at, axis in enumerate(draw.pick([[], [], [2], [3, 2], [-1, -2], [1]])):
+        start, step = draw.pick([0] * 9 + [1]), draw.pick([1] * 7 + [2])
+        end = shape[axis] - draw.pick([0, 1])
+        bounds = {"start": start, "end": end, "axis": axis, "step": step}
+        followed(
+            draw,
+            "Slice",
+            *(draw.operand(f"{name}{at}", np.array([x])) for name, x in bounds.items()),
+        )
+        shape[axis] = len(range(start, end, step))
+    shape = [size if draw.rng.random() < 0.95 else 1 for size in shape]
+    other = draw.operand("other", draw.data(*draw.pick([shape] * 14 + [shape[1:], [2, *shape]])))
+    followed(draw, draw.pick(["Add"] * 9 + ["Sub"]), other, first=draw.pick([True, False]))
+
+
+def scales_and_slopes(draw):
+    widens = draw.rng.random() < 0.5
+    if widens:
+        followed(draw, "Cast", to=onnx.TensorProto.FLOAT)
+    for at in range(draw.pick([1, 2, 3, 4])):
+        kind = draw.pick(["Mul", "Div", "LeakyRelu", "Flatten"])
+        if kind in ("Mul", "Div"):
+            shape = draw.pick([[], [], [1], [1, 1, 1, 1], [1] * 5])
+            factor = np.full(shape, draw.pick([0.25, 3, 3, -2]), draw.last_type)
+            first = kind == "Div" or draw.pick([True, False])
+            followed(draw, kind, draw.operand(f"factor{at}", factor), first=first)
+        else:
+            slope = draw.some(alpha=draw.pick([0.1, 0.0, 2.0, -0.5]))
+            followed(draw, kind, **(slope if kind == "LeakyRelu" else {}))
+    if widens and draw.rng.random() < 0.8:
+        followed(draw, "Cast", to=helper.np_dtype_to_tensor_dtype(np.dtype(draw.dtype)))
+
+
+def norm_and_activations(draw):
+    channels, given = draw.feed["x"].shape[1], draw.nodes[-1].attribute
+    for entry in [entry for entry in given if entry.name in ("activation", "negative_slope")]:
+        if draw.rng.random() < 0.7:
+            given.remove(entry)
+    for at in range(draw.pick([1, 2, 3])):
+        kind = draw.pick(["BatchNormalization"] * (1 if at else 4) + ["Relu", "LeakyRelu"])
+        if kind == "BatchNormalization":
+            arrays = [*draw.data(3, channels), 1 + abs(draw.data(channels))]
+            names = [draw.operand(f"norm{at}_{place}", x) for place, x in enumerate(arrays)]
+            followed(draw, kind, *names, **draw.some(epsilon=0.5))
+        else:
+            followed(draw, kind, **(draw.some(alpha=0.2) if kind == "LeakyRelu" else {}))
+
+
 def described(name, dtype, shape=None):
     code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     return helper.make_tensor_value_info(name, code, shape)
@@ -295,7 +374,9 @@ def model_of(draw):
     if place != "main":
         outputs = list(map(described, results, draw.outputs.values()))
     inputs = [
-        described(name, x.dtype, [None] * x.ndim if draw.rng.random() < 0.5 else x.shape)
+        described(
+            name, x.dtype, [None] * x.ndim if draw.rng.random() < draw.share_of_dynamic else x.shape
+        )
         for name, x in draw.feed.items()
     ]
     graph = helper.make_graph(nodes, "g", inputs, outputs)
@@ -349,7 +430,7 @@ def test_standard_nodes_keep_their_results(make, count, tmp_path):
         our_lookup,
     ],
 )
-def test_portable_forms_agree_with_our_nodes(make, count, tmp_path):
+def test_portable_and_channels_last_forms_agree_with_our_nodes(make, count, tmp_path):
     source, target = tmp_path / "source.onnx", tmp_path / "target.onnx"
     cases = runnable_cases(
         functools.partial(in_either_layout, make), count, [13, 18, 21, 22, 23], source
@@ -357,3 +438,26 @@ def test_portable_forms_agree_with_our_nodes(make, count, tmp_path):
     for feed, expected, note in itertools.islice(cases, count // 2):
         assert not trt_plugins.convert(source, target, portable=True).plugin_nodes
         onnx_files.assert_same(onnx_files.run(target, **feed), expected, note)
+        trt_plugins.convert(source, target, channels_last=True)
+        onnx_files.assert_same(onnx_files.run(target, **feed), expected, note)
+
+
+@pytest.mark.parametrize(
+    ("make", "extend"),
+    [
+        (our_carafe, crop_and_add),
+        (our_correlation, scales_and_slopes),
+        (our_deconv, norm_and_activations),
+    ],
+)
+def test_fusions_keep_the_results(make, extend, count, tmp_path):
+    source, target, fused = tmp_path / "source.onnx", tmp_path / "target.onnx", 0
+    cases = runnable_cases(
+        functools.partial(with_neighbours, make, extend), count, [15, 18, 22], source
+    )
+    for feed, expected, note in itertools.islice(cases, count):
+        fused += bool(trt_plugins.convert(source, target).fused)
+        onnx_files.assert_same(onnx_files.run(target, **feed), expected, note)
+        assert not trt_plugins.convert(target, target, channels_last=True).fused, note
+        onnx_files.assert_same(onnx_files.run(target, **feed), expected, note)
+    assert count / 5 < fused < count

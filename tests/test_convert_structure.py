@@ -334,3 +334,66 @@ def test_misspelt_attribute_is_refused_everywhere(place, tmp_path):
     ):
         with pytest.raises(PluginError, match="no attribute named 'zzz'"):
             call()
+
+
+FLOW_STEP = """g (float16[n, 8, h, w] a, float16[n, 8, h, w] b) => (float16[n, 3, h, w] y{outputs})
+    <float count = {{8}}> {{
+    means = trt_plugins.Correlation<shifts = [3, 3]>(a, b)
+    wide = Cast<to = 1>(means)
+    sums = Mul(wide, count)
+    scaled = Div(sums, count)
+    active = LeakyRelu<alpha = 0.125>(scaled)
+    cost = Cast<to = 10>(active)
+    first = Concat<axis = 1>(a, cost, b)
+    more = Conv(first, near)
+    second = Concat<axis = 1>(more, first)
+    y = Conv(second, far)
+}}"""
+
+
+@pytest.mark.parametrize(("outputs", "multiple"), [("", 8), (", float16[n, 25, h, w] first", None)])
+def test_channels_last_file_is_padded_settled_and_can_go_back(outputs, multiple, tmp_path):
+    def half(*shape):
+        return random(*shape, dtype=np.float16) / 8
+
+    text = FLOW_STEP.format(outputs=outputs)
+    model = parse(text, near=half(8, 25, 1, 1), far=half(3, 33, 1, 1))
+    feed = {"a": half(2, 8, 5, 6), "b": half(2, 8, 5, 6)[::-1].copy()}
+    moved, report = convert_and_compare(model, tmp_path, feed, channels_last=True)
+    assert report.fused == ["Correlation 'means' with Cast, Mul, Div, LeakyRelu, Cast"]
+    (ours,) = (node for node in moved.graph.node if node.domain)
+    given = {entry.name: onnx.helper.get_attribute_value(entry) for entry in ours.attribute}
+    assert (given["channels_last"], given["plugin_version"]) == (1, b"2")
+    assert (given.get("channel_multiple"), given.get("output_scale")) == (multiple, None)
+    again, _ = convert_and_compare(moved, tmp_path, feed, channels_last=True)
+    assert again.graph.value_info == moved.graph.value_info
+    assert [node.input for node in again.graph.node] == [node.input for node in moved.graph.node]
+
+    back, _ = convert_and_compare(moved, tmp_path, feed, portable=True)
+    orders = [list(n.attribute[0].ints) for n in back.graph.node if n.op_type == "Transpose"]
+    assert [0, 2, 3, 1] not in orders and [0, 3, 1, 2] not in orders
+    with pytest.raises(PluginError, match="exclude each other"):
+        convert_and_compare(model, tmp_path, portable=True, channels_last=True)
+
+
+@pytest.mark.parametrize(
+    ("cropped", "finer", "is_fused"),
+    [
+        ("n, 4, a, b", "n, 4, a, b", True),
+        ("n, 4, a, b", "n, 4, c, b", False),
+        ("n, 4, ?, ?", "n, 4, ?, ?", False),
+    ],
+)
+def test_carafe_takes_a_dynamic_add_only_if_it_cannot_broadcast(cropped, finer, is_fused, tmp_path):
+    text = f"""g (float[n, 4, h, w] x, float[n, 9, p, q] masks, float[{finer}] finer, int64[2] ends)
+        => (float[n, 4, ?, ?] y)
+        <float[n, 4, p, q] up, float[{cropped}] crop, int64[2] starts = {{0, 0}}, int64[2] axes = {{2, 3}}> {{
+        up = trt_plugins.Carafe<kernel_size = 3, scale = 2>(x, masks)
+        crop = Slice(up, starts, ends, axes)
+        y = Add(finer, crop)
+    }}"""
+    shapes = {"x": (1, 4, 3, 3), "masks": (1, 9, 6, 6), "finer": (1, 4, 5 if is_fused else 1, 6)}
+    feed = {name: random(*shape) for name, shape in shapes.items()}
+    feed["ends"] = np.array([5, 6])
+    converted, _ = convert_and_compare(parse(text), tmp_path, feed)
+    assert len(converted.graph.node) == (1 if is_fused else 3)

@@ -22,7 +22,15 @@ MAY_USE = {
     "onnx": set(),
     "onnx/export.py": {"exporting", "ops"},
     "exporting": {"capture", "ops", "onnx", "runtime"},
-    "runtime": {"onnx.graphs", "onnx.storage", "onnx.validation"},
+    "runtime": {
+        "onnx.builder",
+        "onnx.graphs",
+        "onnx.inference",
+        "onnx.layout",
+        "onnx.report",
+        "onnx.storage",
+        "onnx.validation",
+    },
 }
 
 
@@ -77,6 +85,7 @@ import sys, trt_plugins
 assert not {"torch", "onnxruntime", "tensorrt"} & set(sys.modules)
 import trt_plugins.cli
 trt_plugins.convert, trt_plugins.ort_session, trt_plugins.build_engine, trt_plugins.load_engine
+trt_plugins.load_onnx
 assert "torch" not in sys.modules
 sys.modules["torch"] = None
 trt_plugins.export

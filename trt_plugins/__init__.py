@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from trt_plugins.onnx.convert import convert
     from trt_plugins.onnx.export import export
     from trt_plugins.runtime.engine import build_engine, load_engine
+    from trt_plugins.runtime.onnx_model import load_onnx
     from trt_plugins.runtime.session import ort_session
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "export",
     "library_path",
     "load_engine",
+    "load_onnx",
     "nn",
     "ops",
     "ort_session",
@@ -40,6 +42,7 @@ _FUNCTIONS = {
     "convert": "onnx.convert",
     "export": "onnx.export",
     "load_engine": "runtime.engine",
+    "load_onnx": "runtime.onnx_model",
     "ort_session": "runtime.session",
 }
 

@@ -33,7 +33,8 @@ def run(parsed: argparse.Namespace) -> int:
         times: list[float] = []
         for path in () if missing else paths:
             try:
-                times.append(runtimes.load(runtime, path, feed).milliseconds(parsed.seconds))
+                loaded = runtimes.load_fastest(runtime, path, feed)
+                times.append(loaded.milliseconds(parsed.seconds))
             except Exception as error:
                 print(f"  {path}: FAILED, {first_line(error)}")
                 failed = True
@@ -42,4 +43,6 @@ def run(parsed: argparse.Namespace) -> int:
                 f"  {path}: {times[-1]:.3f} ms"
                 + (f", {times[1] / times[0]:.2f} times the first" if len(times) > 1 else "")
             )
+            for feature, reason in loaded.why_not.items():
+                print(f"    Without {feature}: {reason}")
     return int(failed)

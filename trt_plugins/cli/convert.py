@@ -10,8 +10,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source")
     parser.add_argument("target")
     _options.add_rewriting(parser)
+    parser.add_argument(
+        "--channels-last",
+        action="store_true",
+        help="for ONNX Runtime's CUDA provider with prefer_nhwc",
+    )
 
 
 def run(parsed: argparse.Namespace) -> int:
-    print(convert(parsed.source, parsed.target, portable=parsed.portable, deconv=parsed.deconv))
+    report = convert(
+        parsed.source,
+        parsed.target,
+        portable=parsed.portable,
+        deconv=parsed.deconv,
+        channels_last=parsed.channels_last,
+    )
+    print(report)
     return 0

@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from trt_plugins import deconv_policy, files
-from trt_plugins.onnx import functions, graphs, inference, rewrites, storage
+from trt_plugins.errors import PluginError
+from trt_plugins.onnx import functions, fusions, graphs, layout, rewrites, storage
 from trt_plugins.onnx.portable import to_standard
 from trt_plugins.onnx.report import Report
 
@@ -11,7 +12,12 @@ check_deconv_policy = deconv_policy.check
 
 
 def rewrite(
-    model: ir.Model, report: Report, portable: bool, deconv: str, allow_tf32: bool = True
+    model: ir.Model,
+    report: Report,
+    portable: bool,
+    deconv: str,
+    allow_tf32: bool = True,
+    channels_last: bool = False,
 ) -> ir.Model:
     """Runs every pass on `model`, in place, fills in `report`, and gives the model back."""
 
@@ -33,15 +39,24 @@ def rewrite(
         if portable:
             to_standard(model, report)
         else:
-            inference.infer_types(model)
+            fusions.fuse(model, report)
+            if channels_last:
+                layout.to_channels_last(model, report)
     report.describe(model)
     return model
 
 
 def convert(
-    source: files.PathLike, target: files.PathLike, *, portable: bool = False, deconv: str = "auto"
+    source: files.PathLike,
+    target: files.PathLike,
+    *,
+    portable: bool = False,
+    deconv: str = "auto",
+    channels_last: bool = False,
 ) -> Report:
     """Rewrites mmcv's nodes, MaxRoiPool, MaxPool with indices, MaxUnpool and ConvTranspose as ours.
+
+    Our nodes then take over the crops, sums, scales, norms and activations that follow them.
 
     Args:
         source: The ONNX file to read.
@@ -49,15 +64,21 @@ def convert(
         portable: Goes the other way: ours and mmcv's nodes become standard operators.
         deconv: Which transposed convolutions to take: "always", "never", or "auto" for depthwise
             ones and those that ONNX Runtime refuses.
+        channels_last: Writes our nodes in the form that suits ONNX Runtime's CUDA provider with
+            `prefer_nhwc`. Any other host runs that file more slowly.
 
     Returns:
         A Report of what was replaced, what was kept and why, and which foreign nodes remain.
     """
     check_deconv_policy(deconv)
+    if portable and channels_last:
+        raise PluginError(
+            "portable and channels_last exclude each other: only our nodes have that form"
+        )
     model, report = storage.load_model(source), Report(str(target))
     in_place, data_files = files.is_same_name(source, target), storage.data_files(model)
     with files.replacing(target, inputs=[None if in_place else source, *data_files]) as draft:
-        rewrite(model, report, portable, deconv)
+        rewrite(model, report, portable, deconv, channels_last=channels_last)
         # Other files may share the source's data, so converting in place leaves that as it is.
         storage.write_model(
             model, draft, external_data=bool(data_files) and not in_place, keep_data_files=in_place

@@ -8,8 +8,11 @@ import numpy as np
 import onnx_ir as ir
 
 from trt_plugins import native
+from trt_plugins.errors import PluginError
 
 TYPE_NAMES = {ir.DataType(code): name for name, code in native.TYPE_CODES.items()}
+# What exporters call an axis of which they know nothing.
+_NAMES_OF_NO_SIZE = (None, "", "?", "-1", "None")
 
 
 def is_ours(node: ir.Node) -> bool:
@@ -74,6 +77,18 @@ def sizes_of(value: ir.Value) -> tuple[int | None, ...]:
     )
 
 
+def check_shape(value: ir.Value, given: Sequence[int]) -> None:
+    """Raises a PluginError unless `given` has the input's rank and fixed sizes."""
+    sizes = sizes_of(value)
+    fits = len(given) == len(sizes) and all(
+        fixed in (None, size) for fixed, size in zip(sizes, given, strict=True)
+    )
+    if value.shape is not None and not fits:
+        raise PluginError(
+            f"input '{value.name}' has the shape {list(given)}, expected {value.shape}"
+        )
+
+
 def tensor_type(value: ir.Value) -> native.TensorType | None:
     """None unless the rank is known and the library has the element type."""
     if value.shape is None or value.dtype not in TYPE_NAMES:
@@ -83,6 +98,26 @@ def tensor_type(value: ir.Value) -> native.TensorType | None:
 
 def is_used(value: ir.Value) -> bool:
     return value.is_graph_output() or bool(value.uses())
+
+
+def only_user(value: ir.Value, ignoring: str = "") -> ir.Node | None:
+    """The one node that reads the value, once and in the same graph, if the value is no output.
+
+    Nodes of the standard operator `ignoring` do not count.
+    """
+    users = [node for node, _ in value.uses() if not is_standard(node, ignoring)]
+    is_private = len(users) == 1 and not value.is_graph_output()
+    return users[0] if is_private and users[0].graph is value.graph else None
+
+
+def have_same_sizes(first: ir.Value, second: ir.Value, axes: slice = slice(None)) -> bool:
+    """Whether the file says that these axes are equal, by number or by name."""
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return False
+    return all(
+        a == b and (a >= 0 if isinstance(a, int) else a.value not in _NAMES_OF_NO_SIZE)
+        for a, b in zip(first.shape[axes], second.shape[axes], strict=True)
+    )
 
 
 def constant_tensor(value: ir.Value | None) -> ir.TensorProtocol | None:
@@ -131,6 +166,29 @@ def plugin_node(
     )
 
 
+def update_attributes(node: ir.Node, **changes: Any) -> None:
+    """Sets attributes of one of our nodes, and the lowest version that can then run it."""
+    defaults = {spec.name: spec.default for spec in native.op_table()[node.op_type].attributes}
+    given = {name: value for name, value in attributes_of(node).items() if name in defaults}
+    given |= changes
+    written = {
+        name: value
+        for name, value in given.items()
+        if name not in changes or value != defaults[name]
+    }
+    written |= native.Node(node.op_type, written).identity(len(inputs_of(node)))
+    node.attributes.clear()
+    for attribute in ir.convenience.convert_attributes(written):
+        node.attributes.add(attribute)
+
+
+def constant_node(array: np.ndarray) -> ir.Node:
+    """A Constant, in no graph yet."""
+    tensor = ir.tensor(array)
+    result = ir.Value(type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape))
+    return ir.node("Constant", [], {"value": tensor}, outputs=[result])
+
+
 def typed_value(name: str, tensor: native.TensorType) -> ir.Value:
     element_type = ir.DataType(native.TYPE_CODES[tensor.dtype])
     return ir.Value(name=name, type=ir.TensorType(element_type), shape=ir.Shape(tensor.shape))
@@ -167,7 +225,7 @@ def replace(
     """Puts `new_nodes` where the first of `old_nodes` was. Call `tidy` when the pass is over.
 
     Args:
-        old_nodes: Nodes of one graph. Constants that only they used are removed with them.
+        old_nodes: Nodes of one graph. What only they needed is removed with them.
         new_nodes: Nodes in no graph, in running order.
         results: For each old value that is still needed, the output of a new node that takes over
             its uses, name, type and notes.
@@ -188,12 +246,42 @@ def replace(
     graph.insert_before(first, new_nodes)
     graph.remove(old_nodes, safe=True)
     for value in operands:
-        if value.graph is None or is_used(value) or constant_tensor(value) is None:
+        drop_if_unused(value)
+
+
+def bypass(node: ir.Node, source: ir.Value) -> None:
+    """Removes a node. Its input `source`, which is no graph's output, takes its result's place."""
+    result = node.outputs[0]
+    source.name = result.name
+    if result.is_graph_output():
+        source.shape, source.doc_string = result.shape, result.doc_string
+        source.metadata_props.update(result.metadata_props)
+    result.replace_all_uses_with(source, replace_graph_outputs=True)
+    operands = inputs_of(node)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+    for value in operands:
+        if value is not source:
+            drop_if_unused(value)
+
+
+def drop_if_unused(value: ir.Value) -> None:
+    """Removes a value that nothing reads, and the standard nodes and weights that only it needed."""
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        graph, maker = value.graph, value.producer()
+        if graph is None or is_used(value) or value.is_graph_input():
             continue
-        if producer := value.producer():
-            value.graph.remove(producer, safe=True)
-        else:
-            del value.graph.initializers[name_of(value)]
+        if maker is None:
+            del graph.initializers[name_of(value)]
+        elif _is_plain(maker) and not any(map(is_used, maker.outputs)):
+            waiting += inputs_of(maker)
+            graph.remove(maker, safe=True)
+
+
+def _is_plain(node: ir.Node) -> bool:
+    return node.domain == "" and not is_standard(node, "If", "Loop", "Scan", "SequenceMap")
 
 
 def tidy(model: ir.Model) -> None:

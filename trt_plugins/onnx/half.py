@@ -73,18 +73,6 @@ def _cast(graph: ir.Graph, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     return result
 
 
-def _drop_if_unused(graph: ir.Graph, value: ir.Value) -> None:
-    if graphs.is_used(value) or value.is_graph_input():
-        return
-    if producer := value.producer():
-        sources = graphs.inputs_of(producer)
-        graph.remove(producer, safe=True)
-        for source in sources:
-            _drop_if_unused(graph, source)
-    else:
-        del graph.initializers[graphs.name_of(value)]
-
-
 def _round_inputs(
     graph: ir.Graph, nodes: list[ir.Node], halves: set[ir.Value], dtype: ir.DataType
 ) -> None:
@@ -102,7 +90,7 @@ def _round_inputs(
                     name = f"{value.name}_{dtype.name.lower()}"
                     rounded[value] = _constant(graph, name, constant.astype(dtype.numpy()))
             node.replace_input_with(position, rounded[value])
-            _drop_if_unused(graph, value)
+            graphs.drop_if_unused(value)
 
 
 def _widen_for_other_users(graph: ir.Graph, value: ir.Value, chosen: set[ir.Node]) -> None:

@@ -216,8 +216,9 @@ class _Chooser:
         )
 
     def _follows(self, node: ir.Node) -> bool:
-        varying = [value for value in _data(node) if value in self._varying]
-        fixed = [value for value in _data(node) if value not in self._varying]
+        # A layer's result is a feature even where its input is fixed, as RAFT's first flow is.
+        varying = [v for v in _data(node) if v in self._varying or self._is_half(v)]
+        fixed = [value for value in _data(node) if value not in varying]
         if node.op_type in (*_CONVOLUTIONS, *_PRODUCTS):
             # Of two varying tensors. Weights that a softmax gave lose nothing by rounding.
             rounded = [
@@ -233,7 +234,7 @@ class _Chooser:
             )
         if not varying or not all(map(self._is_half, varying)):
             return False
-        if node.op_type == "Div" and node.inputs[1] in self._varying:
+        if node.op_type == "Div" and node.inputs[1] in varying:
             return False
         if node.op_type == "Mul" and not fixed:
             is_summed = any(reader.op_type in _SUMS for reader, _ in _readers(node.outputs[0]))

@@ -32,6 +32,8 @@ class Report:
     departures: list[str] = field(default_factory=list)
     #: What the check would have compared and could not, with the reason.
     not_compared: list[str] = field(default_factory=list)
+    #: Each node of ours that took over the work of the nodes after it.
+    fused: list[str] = field(default_factory=list)
 
     def describe(self, model: ir.Model) -> None:
         """Fills in what the finished model holds."""
@@ -59,6 +61,7 @@ class Report:
             lines.append(f"Foreign nodes, which need their own library: {foreign}")
         for title, entries in (
             ("Replaced", self.replaced),
+            ("Fused", self.fused),
             ("Kept", self.kept),
             ("TensorRT rejects", self.rejected_by_tensorrt),
             ("Not compared", self.not_compared),

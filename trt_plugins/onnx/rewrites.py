@@ -9,7 +9,7 @@ from onnx_ir import DataType
 
 from trt_plugins import deconv_policy
 from trt_plugins.errors import PluginError
-from trt_plugins.onnx import graphs, inference
+from trt_plugins.onnx import fusions, graphs, inference
 from trt_plugins.onnx.builder import END, Builder
 from trt_plugins.onnx.portable.roi import FIRST_OPSET_WITHOUT_KERNEL
 from trt_plugins.onnx.report import Report
@@ -118,25 +118,6 @@ def _max_unpool(site: Site) -> Sequence[ir.Value]:
     return site.plugin("UnpoolND", [x, indices, like.raw], index_scope="tensor", **given)
 
 
-def _activation(node: ir.Node) -> tuple[str, list[ir.Node]]:
-    """The ReLU or ReLU6 that is the only use of the node's result, if there is one."""
-    (output,) = node.outputs
-    if output.is_graph_output() or len(output.uses()) != 1:
-        return "none", []
-    (follower,) = output.consumers()
-    if follower.graph is not node.graph or follower.inputs[0] is not output:
-        return "none", []
-    if graphs.is_standard(follower, "Relu"):
-        return "relu", [follower]
-    if graphs.is_standard(follower, "Clip"):
-        given = graphs.attributes_of(follower)
-        arrays = map(graphs.constant, follower.inputs[1:])
-        bounds = [None if array is None else array.ravel().tolist() for array in arrays]
-        if (bounds or [[given.get("min")], [given.get("max")]]) == [[0], [6]]:
-            return "relu6", [follower]
-    return "none", []
-
-
 def _is_refused(given: dict[str, Any]) -> bool:
     """Whether ONNX Runtime refuses a ConvTranspose, although ONNX and PyTorch allow it."""
     extra = given.get("output_padding", [])
@@ -162,7 +143,7 @@ def _conv_transpose(site: Site) -> Sequence[ir.Value]:
     node, given = site.node, graphs.attributes_of(site.node)
     weight_shape = graphs.sizes_of(site.inputs[1])
     kernel = given.get("kernel_shape") or weight_shape[2:]
-    activation, site.absorbed = _activation(node)
+    activation, site.absorbed = fusions.activation_after(node)
     if site.deconv == "auto":
         neighbours = [*node.predecessors(), *[node, *site.absorbed][-1].successors()]
         if any(other.op_type in ("QuantizeLinear", "DequantizeLinear") for other in neighbours):

@@ -72,12 +72,7 @@ def write_model(
         keep_data_files: Tensors that are external already keep pointing to their files. This is
             for a model that will replace the file that it came from.
     """
-    sources = {str(tensor.location): Path(tensor.path) for tensor in _external_tensors(model)}
-    proto = ir.serde.serialize_model(model)
-    _restore_rare_types(proto)
-    for tensor in _tensor_protos(proto):
-        # onnx_ir writes a loaded tensor's metadata twice.
-        del tensor.metadata_props[len({entry.key for entry in tensor.metadata_props}) :]
+    proto, sources = _serialize(model)
     tensors = [
         tensor
         for tensor in _tensor_protos(proto)
@@ -93,6 +88,38 @@ def write_model(
         if _is_external(tensor) and not (external_data and _byte_count(tensor) >= SMALL_TENSOR):
             _move_in(tensor, sources[_place(tensor)[0]])
     path.write_bytes(proto.SerializeToString())
+
+
+def _serialize(model: ir.Model) -> tuple[onnx.ModelProto, dict[str, Path]]:
+    """Also gives the file behind each location of external data."""
+    sources = {str(tensor.location): Path(tensor.path) for tensor in _external_tensors(model)}
+    proto = ir.serde.serialize_model(model)
+    _restore_rare_types(proto)
+    for tensor in _tensor_protos(proto):
+        # onnx_ir writes a loaded tensor's metadata twice.
+        del tensor.metadata_props[len({entry.key for entry in tensor.metadata_props}) :]
+    return proto, sources
+
+
+def fits_one_message(model: ir.Model) -> bool:
+    """Whether `to_bytes` can hold the model."""
+    numeric = (tensor for tensor in _tensors(model) if tensor.dtype != ir.DataType.STRING)
+    return sum(tensor.nbytes for tensor in numeric) <= _LARGEST_INLINE_WEIGHTS
+
+
+def to_bytes(model: ir.Model) -> bytes:
+    """The model as one message, its external data included."""
+    proto, sources = _serialize(model)
+    for tensor in filter(_is_external, _tensor_protos(proto)):
+        _move_in(tensor, sources[_place(tensor)[0]])
+    return bytes(proto.SerializeToString())
+
+
+def from_bytes(serialized: bytes) -> ir.Model:
+    """Reads what `to_bytes` gave."""
+    proto = onnx.load_model_from_string(serialized)
+    _hide_rare_types(proto)
+    return ir.serde.deserialize_model(proto)
 
 
 def _parse(path: PathLike) -> onnx.ModelProto:
@@ -147,14 +174,20 @@ def _tensor_protos(model: onnx.ModelProto) -> Iterator[TensorProto]:
 
 
 def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
+    return [tensor for tensor in _tensors(model) if isinstance(tensor, ir.ExternalTensor)]
+
+
+def _tensors(model: ir.Model) -> list[ir.TensorProtocol]:
     attributes = [item for node in graphs.every_node(model) for item in node.attributes.values()]
     attributes += [item for entry in model.functions.values() for item in entry.attributes.values()]
     bodies = graphs.every_graph(model)
     held = [value.const_value for graph in bodies for value in graph.initializers.values()]
     for attribute in attributes:
-        several = attribute.type == ir.AttributeType.TENSORS
-        held += (attribute.value or []) if several else [attribute.value]
-    return [tensor for tensor in held if isinstance(tensor, ir.ExternalTensor)]
+        if attribute.type == ir.AttributeType.TENSORS:
+            held += attribute.value or []
+        elif attribute.type == ir.AttributeType.TENSOR:
+            held.append(attribute.value)
+    return [tensor for tensor in held if tensor is not None]
 
 
 def _make_dense(model: onnx.ModelProto, path: Path) -> None:

@@ -68,15 +68,8 @@ def check_shapes(model: ir.Model, shapes: Mapping[str, Shape]) -> None:
     """Each shape must have its input's rank and fixed sizes."""
     check_names(model, shapes)
     for value in graphs.graph_inputs(model):
-        sizes, given = graphs.sizes_of(value), shapes.get(graphs.name_of(value))
-        if given is None or value.shape is None:
-            continue
-        if len(given) != len(sizes) or any(
-            fixed not in (None, size) for fixed, size in zip(sizes, given, strict=True)
-        ):
-            raise PluginError(
-                f"input '{value.name}' has the shape {list(given)}, expected {value.shape}"
-            )
+        if (given := shapes.get(graphs.name_of(value))) is not None:
+            graphs.check_shape(value, given)
 
 
 def check_ranges(model: ir.Model, ranges: Ranges) -> None:

@@ -8,7 +8,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ import numpy as np
 from trt_plugins import files, native
 from trt_plugins.errors import PluginError, import_extra
 from trt_plugins.runtime import engine
+from trt_plugins.runtime.cuda import find_gpu
+from trt_plugins.runtime.onnx_model import load_onnx
 from trt_plugins.runtime.session import CPU, CUDA, TENSORRT, Provider, ort_session
 
 Arrays = dict[str, np.ndarray]
@@ -27,31 +29,6 @@ ORT_CPU, ORT_CUDA, ORT_TENSORRT, ENGINE = (
     "TensorRT engine",
 )
 _PROVIDERS = {ORT_CPU: [CPU], ORT_CUDA: [CUDA, CPU], ORT_TENSORRT: [TENSORRT, CUDA, CPU]}
-
-
-@dataclass
-class Gpu:
-    name: str
-    capability: tuple[int, int]
-    #: The newest CUDA that the driver supports, as in 13000.
-    driver: int
-
-
-@functools.cache
-def find_gpu() -> Gpu | str:
-    """The first GPU, or why there is none."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return "no NVIDIA driver is installed"
-    device, version, major, minor = (ctypes.c_int() for _ in range(4))
-    if status := driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
-        return f"the NVIDIA driver finds no GPU (CUDA error {status})"
-    name = ctypes.create_string_buffer(128)
-    driver.cuDeviceGetName(name, len(name), device)
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), device)
-    return Gpu(name.value.decode(), (major.value, minor.value), version.value)
 
 
 def _has_tensorrt_libraries() -> bool:
@@ -97,6 +74,8 @@ class Loaded:
     run: Callable[[], Arrays]
     #: As `run`, but in ONNX Runtime the inputs and outputs stay on the device.
     run_in_place: Callable[[], Any]
+    #: What `load_onnx` runs without, and why. It may learn more from the first runs.
+    why_not: dict[str, str] = field(default_factory=dict)
 
     def milliseconds(self, seconds: float = 1.0) -> float:
         """The median of as many runs as fit, after two to warm up."""
@@ -158,3 +137,12 @@ def load(
         )
         run = functools.partial(engine.load_engine(saved), inputs)
     return Loaded(run, run)
+
+
+def load_fastest(runtime: str, path: files.PathLike, inputs: Arrays, tf32: bool = True) -> Loaded:
+    """As `load`, but through `load_onnx` on the runtimes that it serves."""
+    if runtime not in (ORT_CPU, ORT_CUDA):
+        return load(runtime, path, inputs, tf32)
+    model = load_onnx(path, device="cpu" if runtime == ORT_CPU else "cuda", tf32=tf32)
+    why_not = model.why_not if runtime == ORT_CUDA else {}
+    return Loaded(functools.partial(model, inputs), model.repeater(inputs), why_not)

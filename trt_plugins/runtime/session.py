@@ -1,7 +1,7 @@
 """ONNX Runtime sessions that know our ops."""
 
+import functools
 import os
-import sys
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -38,27 +38,47 @@ def ort_session(
     It warns if a GPU provider was asked for and not obtained, and raises a PluginError if one of our
     nodes has an unknown attribute.
     """
-    onnxruntime = import_extra("onnxruntime")
     # ONNX Runtime shows our library only the attributes that it asks for by name.
     validation.check_attribute_names(skimming.nodes_only(path))
+    return open_session(path, providers, options)
+
+
+def quiet_options() -> Any:
+    """Session options that log nothing, for callers that report the errors themselves."""
+    options = import_extra("onnxruntime").SessionOptions()
+    options.log_severity_level = 4
+    return options
+
+
+@functools.cache
+def _load_cuda_libraries() -> None:
+    """Finds the CUDA and cuDNN wheels. PyTorch loads only some of them, and those stay in use."""
+    onnxruntime = import_extra("onnxruntime")
+    if hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+
+
+def open_session(
+    path: str | os.PathLike[str] | bytes,
+    providers: Sequence[Provider] | None,
+    options: Any,
+    **keywords: Any,
+) -> Any:
+    """`ort_session` for a model that was checked already. `keywords` go to `InferenceSession`."""
+    onnxruntime = import_extra("onnxruntime")
     available = onnxruntime.get_available_providers()
     asked = [
         _with_shim(entry)
         for entry in providers or [name for name in (CUDA, CPU) if name in available]
     ]
     on_gpu = [name for name, _ in asked if name in (CUDA, TENSORRT)]
-    # Finds the CUDA and cuDNN wheels, unless PyTorch has already loaded its own.
-    if (
-        set(on_gpu) & set(available)
-        and "torch" not in sys.modules
-        and hasattr(onnxruntime, "preload_dlls")
-    ):
-        onnxruntime.preload_dlls()
+    if set(on_gpu) & set(available):
+        _load_cuda_libraries()
     options = options or onnxruntime.SessionOptions()
     if options not in _registered:
         options.register_custom_ops_library(native.library_path())
         _registered.add(options)
-    session = onnxruntime.InferenceSession(path, options, asked)
+    session = onnxruntime.InferenceSession(path, options, asked, **keywords)
     if missing := [name for name in on_gpu if name not in session.get_providers()]:
         cause = (
             "its libraries or the GPU failed to load"
@@ -69,12 +89,12 @@ def ort_session(
             f"{missing[0]} was asked for and not obtained ({cause}), so the session runs on "
             f"{session.get_providers()[0]}. `trt-plugins doctor` says more.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     elif not native.has_cuda() and CUDA in on_gpu:
         warnings.warn(
             "This trt_plugins was built without CUDA, so its nodes run on the CPU.",
             RuntimeWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     return session

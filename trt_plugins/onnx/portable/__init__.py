@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from trt_plugins import native
 from trt_plugins.errors import PluginError
-from trt_plugins.onnx import graphs, inference, opsets
+from trt_plugins.onnx import graphs, inference, layout, opsets
 from trt_plugins.onnx.builder import Builder, Value
 from trt_plugins.onnx.portable import convolution, detection, matching, pooling, roi
 from trt_plugins.onnx.report import Report
@@ -83,4 +83,4 @@ def to_standard(model: ir.Model, report: Report) -> None:
         for node in list(filter(graphs.is_ours, graph)):
             report.replaced.append(f"{graphs.label(node)} by standard operators")
             _expand(node, builder)
-    graphs.tidy(model)
+    layout.cancel_transposes(model)
