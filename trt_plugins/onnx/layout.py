@@ -52,11 +52,14 @@ def to_channels_last(model: ir.Model, report: Report) -> None:
     for graph in list(model.graphs()):
         moved: dict[ir.Value, ir.Value] = {}
         for node in list(filter(graphs.is_ours, graph)):
-            if graphs.attributes_of(node).get("channels_last"):
+            op = native.op_table()[node.op_type]
+            has_form = any(spec.name == "channels_last" for spec in op.attributes)
+            if not has_form or graphs.attributes_of(node).get("channels_last"):
                 continue
-            shapes = [value.shape for value in graphs.inputs_of(node)]
-            if shapes[0] is not None and len(shapes[0]) in _RANKS:
-                _move(node, len(shapes[0]), moved)
+            maps = (x for at, x in enumerate(graphs.inputs_of(node)) if op.input(at).follows_layout)
+            rank = max((len(x.shape or ()) for x in maps), default=0)
+            if rank in _RANKS:
+                _move(node, rank, moved)
             else:
                 reason = "the file does not give it one to three spatial axes"
                 report.kept.append(f"{graphs.label(node)} row-major: {reason}")
