@@ -8,9 +8,19 @@ from typing import Any
 
 import torch
 
-from benchmarks import gpu, overhead, scaling, training, workloads
+from benchmarks import detection, gpu, overhead, scaling, training, workloads
 
-TABLES = ("gpu", "neighbours", "training", "scaling", "overhead", "onnxruntime", "models", "cpu")
+TABLES = (
+    "gpu",
+    "neighbours",
+    "training",
+    "scaling",
+    "overhead",
+    "detection",
+    "onnxruntime",
+    "models",
+    "cpu",
+)
 
 
 def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[str, Any]]:
@@ -20,6 +30,8 @@ def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[st
         return training.measure(workloads.rows("gpu", only), peers)
     if table == "scaling":
         return scaling.measure(workloads.rows("gpu", only))
+    if table == "detection":
+        return detection.measure(only, peers)
     if table == "overhead":
         return overhead.measure()
     from benchmarks import sessions

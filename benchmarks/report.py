@@ -63,6 +63,7 @@ TABLES = {
     "onnxruntime": ("µs", "Peer, µs", "Speed-up"),
     "models": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
     "cpu": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
+    "detection": ("µs", "Target", "Peer, µs", "Speed-up"),
     "scaling": ("× time", "× memory"),
     "overhead": ("µs", "Peer, µs", "× peer"),
 }

@@ -184,12 +184,12 @@ from spatial_correlation_sampler import SpatialCorrelationSampler
 out = torch.empty(1, 1, 1, 1)
 mmcv.ext.roi_pool_forward(torch.arange(4.0).view(1, 1, 2, 2), torch.tensor([[0.0, 0, 0, 1, 0]]), out, None, 1, 1, 1.0)
 print(correlation_cuda.real is True, out.item())
-mmcv.ext.nms()
+mmcv.ext.nms_rotated()
 """
     (tmp_path / "script.py").write_text(script)
     done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True)
     assert done.stdout == "['mmcv._ext', 'spatial_correlation_sampler'] []\nTrue 1.0\n"
-    assert "mmcv._ext.nms needs a compiled package" in done.stderr
+    assert "mmcv._ext.nms_rotated needs a compiled package" in done.stderr
 
 
 def test_depthwise_deconvolution_absorbs_its_norm_and_activation(tmp_path):

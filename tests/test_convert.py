@@ -6,9 +6,11 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
+import torchvision
 from onnx import TensorProto, helper, numpy_helper, parser
 from support import cases, hosts, nodes
 from support.compare import assert_matches
+from support.golden import Golden
 from torch.nn import functional
 
 import trt_plugins
@@ -20,7 +22,9 @@ WEIGHTS = {"depthwise": (3, 1, 4, 4), "dense": (3, 2, 2, 2)}
 
 
 def write(path, text, opset=13):
-    model = parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}, "mmcv" : 1]>\n{text}')
+    model = parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : {opset}, "mmcv": 1, "mmdeploy": 1]>\n{text}'
+    )
     for name, shape in WEIGHTS.items():
         if name in text:
             model.graph.initializer.append(
@@ -157,6 +161,47 @@ def test_mmcv_nodes(portable, tmp_path):
         hosts.run_session(hosts.session(target), [x, masks]),
         stock.corner_pool(stock.carafe(x, masks, 3, 2).relu(), "left"),
     )
+
+
+def mmdeploy_file(path, more=""):
+    return write(
+        path,
+        f"""
+        g (float[R, 5] rois, float[N, 3, A, B] a, float[N, 3, C, D] b, float[N, 3, E, F] c,
+           float[N, 3, G, H] d) => (float[?, ?, ?, ?] y, float[?, ?, ?, ?] z) {{
+            y = mmdeploy.MMCVMultiLevelRoiAlign<
+                output_height = 7, output_width = 7, sampling_ratio = 0, aligned = 1,
+                finest_scale = 14, featmap_strides = [4.0, 8.0, 16.0, 32.0] {more}
+            >(rois, a, b, c, d)
+            z = mmcv.MMCVRoiAlign<
+                output_height = 2, output_width = 5, sampling_ratio = 0, aligned = 1,
+                spatial_scale = 0.25, mode = "avg"
+            >(a, rois)
+        }}""",
+        opset=11,
+    )
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_mmdeploy_roi_align(portable, tmp_path, request):
+    source = mmdeploy_file(tmp_path / "source.onnx", ", pool_mode = 1, roi_scale_factor = 1.0")
+    target, report = converted(source, portable=portable)
+    assert report.plugin_nodes == ({} if portable else {"RoiPyramid": 2})
+    case = Golden(request.path.parent / "golden/roi_pyramid/mmdet_adaptive.npz")
+    rois, *levels = case.inputs("cpu")
+    one_level = torchvision.ops.roi_align(levels[0], rois, (2, 5), 0.25, 0, True)
+    actual = hosts.run_session(hosts.session(target), [rois, *levels])
+    assert_matches(actual, [case.arrays["expected"], one_level])
+
+
+@pytest.mark.parametrize(
+    ("more", "reason"),
+    [(", pool_mode = 0", "maximum"), (", roi_scale_factor = 1.5", "factor is 1.5")],
+)
+def test_mmdeploy_roi_align_that_ours_cannot_run_is_kept(more, reason, tmp_path):
+    source = mmdeploy_file(tmp_path / "source.onnx", more)
+    (kept,) = trt_plugins.convert(source, tmp_path / "target.onnx").kept
+    assert reason in kept
 
 
 def test_subgraphs_constant_weights_and_relu6(tmp_path):

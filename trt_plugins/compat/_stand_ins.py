@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from trt_plugins import ops
-from trt_plugins.compat import spatial_correlation_sampler
+from trt_plugins.compat import _mmcv_detection, spatial_correlation_sampler
 from trt_plugins.errors import PluginError
 
 
@@ -60,6 +60,12 @@ _CONTENTS: dict[str, dict[str, Any]] = {
         "carafe_forward": _carafe_forward,
         "carafe_naive_forward": _carafe_forward,
         "correlation_forward": _correlation_forward,
+        "deform_conv_forward": _mmcv_detection.deform_conv_forward,
+        "modulated_deform_conv_forward": _mmcv_detection.modulated_deform_conv_forward,
+        "nms": _mmcv_detection.nms,
+        "softnms": _mmcv_detection.softnms,
+        "roi_align_forward": _mmcv_detection.roi_align_forward,
+        "roi_align_backward": _mmcv_detection.roi_align_backward,
         "roi_pool_forward": _roi_pool_forward,
     },
     "spatial_correlation_sampler": {

@@ -22,7 +22,7 @@ def rewrite(
     """Runs every pass on `model`, in place, fills in `report`, and gives the model back."""
 
     def is_mmcvs(node: ir.Node) -> bool:
-        return node.domain == "mmcv"
+        return node.domain in graphs.MMCV_DOMAINS
 
     def is_wanted(node: ir.Node) -> bool:
         return rewrites.cannot_run(node, graphs.opset(model)) if portable else not is_mmcvs(node)

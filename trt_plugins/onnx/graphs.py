@@ -14,6 +14,9 @@ TYPE_NAMES = {ir.DataType(code): name for name, code in native.TYPE_CODES.items(
 # What exporters call an axis of which they know nothing.
 _NAMES_OF_NO_SIZE = (None, "", "?", "-1", "None")
 
+#: mmdeploy writes some of mmcv's operators in a domain of its own.
+MMCV_DOMAINS = ("mmcv", "mmdeploy")
+
 
 def is_ours(node: ir.Node) -> bool:
     return node.domain == native.DOMAIN
@@ -301,7 +304,7 @@ def tidy(model: ir.Model) -> None:
     for graph in model.graphs():
         _rename_repeats(list(graph))
     used = {node.domain for node in every_node(model)}
-    for domain in {native.DOMAIN, "mmcv"} - used:
+    for domain in {native.DOMAIN, *MMCV_DOMAINS} - used:
         model.opset_imports.pop(domain, None)
     if native.DOMAIN in used:
         model.opset_imports.setdefault(native.DOMAIN, 1)

@@ -82,6 +82,49 @@ def _roi_pool(site: Site) -> Sequence[ir.Value]:
     return site.plugin("RoiMaxPool", [x, boxes], **graphs.attributes_of(site.node))
 
 
+def _averaged(
+    site: Site, boxes: ir.Value, levels: Sequence[ir.Value], **pyramid: Any
+) -> Sequence[ir.Value]:
+    node, given = site.node, graphs.attributes_of(site.node)
+    if given.get("mode", "avg") != "avg" or given.get("pool_mode", 1) != 1:
+        raise Keep("it takes the maximum of its samples, and ours takes their average")
+    return site.plugin(
+        "RoiPyramid",
+        [site.builder.value(boxes).cast(DataType.FLOAT).raw, *levels],
+        pooled_shape=[_whole_number(node, "output_height"), _whole_number(node, "output_width")],
+        sampling_ratio=max(_whole_number(node, "sampling_ratio"), 0),
+        aligned=_whole_number(node, "aligned"),
+        **pyramid,
+    )
+
+
+def _roi_align(site: Site) -> Sequence[ir.Value]:
+    if len(site.inputs) != 2:
+        raise Keep(f"it has {len(site.inputs)} inputs, expected 2")
+    x, boxes = site.inputs
+    scale = graphs.attributes_of(site.node).get("spatial_scale", 1.0)
+    return _averaged(site, boxes, [x], spatial_scales=[scale])
+
+
+def _multi_level_roi_align(site: Site) -> Sequence[ir.Value]:
+    given, (boxes, *levels) = graphs.attributes_of(site.node), site.inputs
+    factor, strides = given.get("roi_scale_factor", 1), given.get("featmap_strides")
+    if not isinstance(factor, int | float) or (factor > 0 and factor != 1):
+        raise Keep(f"its roi_scale_factor is {factor}, expected 1")
+    if not isinstance(strides, list | tuple) or not all(stride > 0 for stride in strides):
+        raise Keep(f"its featmap_strides is {strides}, expected positive numbers")
+    # A box's level is floor(log2(side / finest_scale + 1e-6)).
+    finest = _whole_number(site.node, "finest_scale")
+    sides = [finest * (2**level - 1e-6) for level in range(1, len(levels))]
+    return _averaged(
+        site,
+        boxes,
+        levels,
+        spatial_scales=[1 / stride for stride in strides],
+        area_thresholds=[side**2 for side in sides],
+    )
+
+
 def _is_same_padded(given: dict[str, Any]) -> bool:
     return str(given.get("auto_pad")).startswith("SAME")
 
@@ -167,6 +210,9 @@ _RULES: dict[tuple[str, str], Rule] = {
     ("mmcv", "MMCVCARAFE"): _carafe,
     ("mmcv", "MMCVCARAFENaive"): _carafe,
     ("mmcv", "MMCVCornerPool"): _corner_pool,
+    ("mmcv", "MMCVRoiAlign"): _roi_align,
+    ("mmdeploy", "MMCVRoiAlign"): _roi_align,
+    ("mmdeploy", "MMCVMultiLevelRoiAlign"): _multi_level_roi_align,
     ("", "MaxRoiPool"): _roi_pool,
     ("", "MaxPool"): _max_pool,
     ("", "MaxUnpool"): _max_unpool,
@@ -197,7 +243,7 @@ def _check_ports(site: Site) -> None:
     else:
         dtype = site.inputs[0].dtype
     # mmcv's nodes hide the types of all that follows them, and run nowhere as they are.
-    if dtype is None and site.node.domain != "mmcv":
+    if dtype is None and site.node.domain not in graphs.MMCV_DOMAINS:
         raise Keep("the file does not give its type")
     if dtype is not None and dtype not in _FEATURE_TYPES:
         raise Keep("its type is not float32, float16 or bfloat16")
