@@ -27,7 +27,7 @@ CASES_OF = {
     "UnpoolND": ["max_unpool"],
 }
 # In elements. These kernels leave other addresses to the next one.
-ALIGNMENTS = {"pixels": 2, "mma": 8, "blocks_mma": 8}
+ALIGNMENTS = {"pixels": 2, "mma": 8, "blocks_mma": 8, "gathered_mma": 8, "overlap_add_mma": 8}
 SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
 LAYOUTS = {
     "row_major": [native.ROW_MAJOR],

@@ -37,7 +37,8 @@ bool may_start_early(const Grid& grid) {
   constexpr int kLeastBlocksPerMultiprocessor = 6;
   const DeviceLimits& limits = device_limits();
   return limits.architecture >= 90 &&
-         grid.blocks >= kLeastBlocksPerMultiprocessor * limits.multiprocessors;
+         (grid.fills_multiprocessors ||
+          grid.blocks >= kLeastBlocksPerMultiprocessor * limits.multiprocessors);
 }
 
 }  // namespace

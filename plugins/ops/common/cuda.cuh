@@ -40,6 +40,8 @@ struct Grid {
   // called let_next_kernel_start(). Each block must await_previous_kernel() before it needs its
   // results.
   bool starts_early = false;
+  // Whether a block needs a multiprocessor to itself, so that early ones cannot crowd together.
+  bool fills_multiprocessors = false;
 };
 
 __device__ inline void let_next_kernel_start() {

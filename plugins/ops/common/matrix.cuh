@@ -79,6 +79,14 @@ __device__ __forceinline__ unsigned round_to_tf32(unsigned bits) {
   return bits;
 }
 
+// A chunk as tensor cores are to read it.
+template <class T>
+__device__ __forceinline__ uint4 as_operand(uint4 bits) {
+  if constexpr (!std::is_same_v<T, float>) return bits;
+  return {round_to_tf32(bits.x), round_to_tf32(bits.y), round_to_tf32(bits.z),
+          round_to_tf32(bits.w)};
+}
+
 // The depth that one product consumes.
 template <class T>
 constexpr int kProductDepth = 2 * kPerVector<T>;

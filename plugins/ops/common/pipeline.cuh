@@ -34,6 +34,31 @@ __device__ __forceinline__ void copy_async(T* shared, const T* global, int insid
 #undef COPY
 }
 
+// Copies the first `bytes` of a chunk, and fills the rest with zeros. Not for Turing.
+__device__ __forceinline__ void copy_start_async(uint4* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes));
+}
+
+// Copies a chunk, or zeros if any bit of `skip` is set. Not for Turing.
+__device__ __forceinline__ void copy_chunk_async(uint4* shared, const void* global, unsigned skip) {
+  asm volatile(
+      "{.reg .pred skip; setp.ne.u32 skip, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, skip;}" ::"r"(shared_address(shared)),
+      "l"(global), "r"(skip));
+}
+
+// Ends a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+  if constexpr (kHasAmpere) asm volatile("cp.async.commit_group;");
+}
+
+// Until all but the last kPending groups have arrived.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  if constexpr (kHasAmpere) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 #if __CUDA_ARCH__ >= 900
 constexpr bool kHasBulkCopies = true;
 #else
@@ -74,14 +99,13 @@ __device__ __forceinline__ void run_pipeline(int steps, Fetch fetch, Publish pub
   const auto fetch_next = [&] {
     if (fetched < steps) fetch(fetched++, filling);
     filling = filling + 1 == kBuffers ? 0 : filling + 1;
-    if constexpr (kHasAmpere) asm volatile("cp.async.commit_group;");
+    commit_copies();
   };
 #pragma unroll 1
   for (int step = 0; step < kBuffers - 1; ++step) fetch_next();
 #pragma unroll 1
   for (int step = 0, buffer = 0; step < steps; ++step) {
-    if constexpr (kHasAmpere)
-      asm volatile("cp.async.wait_group %0;" ::"n"(kBuffers - 2) : "memory");
+    await_copies<kBuffers - 2>();
     publish(buffer);
     __syncthreads();
     if constexpr (kConsumeFirst) consume(buffer);

@@ -35,7 +35,7 @@ std::vector<Op> describe() {
            .shape_rule = shape_rule,
            .geometry = geometry,
            .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kFlatCuda, &kCudaTransposed, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kFlatCuda, &kGatheredCuda, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::conv

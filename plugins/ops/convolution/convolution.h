@@ -81,4 +81,7 @@ struct PlainConvolution {
   }
 };
 
+// For channels-last maps, in gathered.cu.
+extern const Kernel kGatheredCuda;
+
 }  // namespace trt_plugins

@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
   constexpr bool kTogether = kByWarpgroup<kRowTiles, kExact>;
   Tables& tables = *dynamic_shared<Tables>();
   uint4* stages = reinterpret_cast<uint4*>(&tables + 1);
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
   int block = blockIdx.x;
   const int row_tile = take(block, packing.row_tiles);
   const int64_t first_slot = int64_t{take(block, packing.computed / kPositions)} * kPositions;
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
       packing.weights + (group * packing.row_tiles + row_tile) * packing.weight_chunks();
   const int stages_per_tap = packing.steps / staging.steps;
   int outer_tap = 0, stages_left = stages_per_tap;
-  Sums<T, kRowTiles> sums = {};
+  Sums<T, kRowTiles> sums;
   await_previous_kernel();
   run_pipeline<kBuffers, kTogether>(
       packing.outer_taps * stages_per_tap,
@@ -130,6 +130,7 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
       },
       [&](int) {
         if constexpr (kTogether) {
+          commit_products();
           finish_products(sums);
           publish_shared();
         }
@@ -143,16 +144,19 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
           for (int tap = 0; tap < packing.inner_taps; ++tap, a += 2 * kRows) {
             const uint4* run = stage + 2 * step * staging.run + tables.tap_offsets[tap];
             const uint4* b = run + warp * kWarpPositions;
-            if constexpr (kTogether)
+            if constexpr (kTogether) {
+              begin_products();
               start_product<T>(sums, describe_operand(a, kRows),
                                describe_operand(run, staging.run));
-            else if constexpr (!kExact && kHasTensorCores<T>)
-              multiply_on_tensor_cores<T>(a, b, staging.run, sums);
-            else
-              multiply_on_cuda_cores<T>(a, b, staging.run, sums);
+            } else if constexpr (!kExact && kHasTensorCores<T>) {
+              multiply_on_tensor_cores<T, kRowTiles>(a, b, staging.run, sums);
+            } else {
+              multiply_on_cuda_cores<T, kRowTiles>(a, b, staging.run, sums);
+            }
           }
       });
   if constexpr (kTogether) {
+    commit_products();
     finish_products(sums);
     __syncthreads();
   }
@@ -168,16 +172,16 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
   for (int tile = 0; tile < kRowTiles; ++tile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = half * 8 + lane / 4;
+      const int row = half * kTileLines + own_line();
       const float bias = tables.biases[first_row(tile) + row];
 #pragma unroll
       for (int at = 0; at < kPositionTiles; ++at) {
-        const float* pair = sums[tile][at] + 2 * half;
-        const float values[] = {shape.epilogue.activate(pair[0] + bias),
-                                shape.epilogue.activate(pair[1] + bias)};
+        const SumTile& sum = sums[tile * kPositionTiles + at];
+        const float values[] = {shape.epilogue.activate(sum.at(half, 0) + bias),
+                                shape.epilogue.activate(sum.at(half, 1) + bias)};
         has_nan |= isnan(values[0]) || isnan(values[1]);
         *reinterpret_cast<Word<2 * sizeof(T)>*>(results + row * kResultPitch +
-                                                at * kMatrixPositions + lane % 4 * 2) =
+                                                at * kMatrixPositions + SumTile::column(0)) =
             pack<2, T>(values);
       }
     }

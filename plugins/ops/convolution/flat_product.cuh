@@ -1,7 +1,7 @@
 // One step of a flat convolution in one warp: a tap's staged weights times 64 staged positions.
 #pragma once
 
-#include "ops/common/matrix.cuh"
+#include "ops/common/tiles.cuh"
 
 namespace trt_plugins {
 
@@ -9,24 +9,29 @@ constexpr int kWarpPositions = 64, kMatrixRows = 16, kMatrixPositions = 8;
 constexpr int kPositionTiles = kWarpPositions / kMatrixPositions;
 
 template <class T, int kRowTiles>
-using Sums = float[kRowTiles][kPositionTiles][4];
+using Sums = SumTile[kRowTiles * kPositionTiles];
 
 template <class T, int kRowTiles>
 __device__ __forceinline__ void multiply_on_tensor_cores(const uint4* weights, const uint4* frame,
                                                          int run, Sums<T, kRowTiles>& sums) {
-  const int lane = threadIdx.x % kWarp;
-  unsigned a[kRowTiles][4];
+  RowTile rows[kRowTiles];
 #pragma unroll
   for (int tile = 0; tile < kRowTiles; ++tile)
-    load_matrices(weights + (lane / 16 * kRowTiles + tile) * kMatrixRows + lane % 16, a[tile]);
+    rows[tile] = RowTile::load([&](int half, int line, int chunk) {
+      return weights + (chunk * kRowTiles + tile) * kMatrixRows + half * kTileLines + line;
+    });
 #pragma unroll
   for (int pair = 0; pair < kPositionTiles; pair += 2) {
-    unsigned b[4];
-    load_matrices(frame + lane / 8 % 2 * run + (pair + lane / 16) * kMatrixPositions + lane % 8, b);
+    ColumnTile positions[2];
+    ColumnTile::load_pair(
+        [&](int tile, int line, int chunk) {
+          return frame + chunk * run + (pair + tile) * kMatrixPositions + line;
+        },
+        positions);
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
-      multiply_add<T>(sums[tile][pair], a[tile], b);
-      multiply_add<T>(sums[tile][pair + 1], a[tile], b + 2);
+      sums[tile * kPositionTiles + pair].template add_product<T>(rows[tile], positions[0]);
+      sums[tile * kPositionTiles + pair + 1].template add_product<T>(rows[tile], positions[1]);
     }
   }
 }
@@ -36,7 +41,6 @@ template <class T, int kRowTiles>
 __device__ __forceinline__ void multiply_on_cuda_cores(const uint4* weights, const uint4* frame,
                                                        int run, Sums<T, kRowTiles>& sums) {
   constexpr int kDepth = 4;
-  const int lane = threadIdx.x % kWarp;
 #pragma unroll 1
   for (int first = 0; first < 2 * kPerVector<T>; first += kDepth) {
     const int chunk = first / kPerVector<T>, start = first % kPerVector<T>;
@@ -44,7 +48,7 @@ __device__ __forceinline__ void multiply_on_cuda_cores(const uint4* weights, con
 #pragma unroll
     for (int row = 0; row < 2 * kRowTiles; ++row)
       load_aligned<kDepth>(reinterpret_cast<const T*>(weights + chunk * kRowTiles * kMatrixRows +
-                                                      row * 8 + lane / 4) +
+                                                      row * kTileLines + own_line()) +
                                start,
                            a[row]);
 #pragma unroll
@@ -52,14 +56,14 @@ __device__ __forceinline__ void multiply_on_cuda_cores(const uint4* weights, con
       float b[kDepth];
       load_aligned<kDepth>(
           reinterpret_cast<const T*>(frame + chunk * run + at / 2 * kMatrixPositions +
-                                     lane % 4 * 2 + at % 2) +
+                                     SumTile::column(at % 2)) +
               start,
           b);
 #pragma unroll
       for (int c = 0; c < kDepth; ++c)
 #pragma unroll
         for (int row = 0; row < 2 * kRowTiles; ++row)
-          sums[row / 2][at / 2][row % 2 * 2 + at % 2] += a[row][c] * b[c];
+          sums[row / 2 * kPositionTiles + at / 2].cells[row % 2 * 2 + at % 2] += a[row][c] * b[c];
     }
   }
 }

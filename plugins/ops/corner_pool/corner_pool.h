@@ -57,6 +57,6 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuScan, kCpuScanPixels, kCudaScan, kCudaPlain;
+extern const Kernel kCpuScan, kCpuScanPixels, kCudaScan, kCudaScanPixels, kCudaPlain;
 
 }  // namespace trt_plugins::corner_pool

@@ -20,7 +20,7 @@ std::vector<Op> describe() {
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
       .cpu = {&kCpuScan, &kCpuScanPixels, &kPlainCpu<Plain>},
-      .cuda = CUDA_KERNELS(&kCudaScan, &kCudaTransposed, &kCudaPlain)};
+      .cuda = CUDA_KERNELS(&kCudaScan, &kCudaScanPixels, &kCudaTransposed, &kCudaPlain)};
   return {forward,
           gradient_of(forward, "CornerPoolGradient", gradient_rule<shape_rule, 0>, Role::Features,
                       {&kPlainCpu<Gradient>}, CUDA_KERNELS(&kCudaGradient))};

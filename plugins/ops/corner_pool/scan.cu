@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-void run(const Call& call) {
+void scan(const Call& call) {
   const Geometry shape(call);
   const Tensor &x = call.inputs[0], &y = call.outputs[0];
   with_feature_type(call, [&]<class T>(T) {
@@ -169,9 +169,19 @@ void run(const Call& call) {
   });
 }
 
+void run(const Call& call) {
+  scan(call);
+  clear_padding(call);
+}
+
+bool applies(const Call& call) {
+  const Tensor& x = call.inputs[0];
+  return x.count(2) * (x.is_channels_last() ? x.pitch() : 1) < kMaxTunedOffset;
+}
+
 }  // namespace
 
-const Kernel kCudaScan{"scan", run,
-                       [](const Call& call) { return call.inputs[0].count(2) < kMaxTunedOffset; }};
+const Kernel kCudaScan{"scan", run, applies};
+const Kernel kCudaScanPixels{"scan_pixels", run, applies, nullptr, Layout::ChannelsLast};
 
 }  // namespace trt_plugins::corner_pool

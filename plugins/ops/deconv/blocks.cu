@@ -3,7 +3,7 @@
 // as they lie in memory. A lane holds adjacent pixels under both taps of the last axis, and so
 // writes 16 bytes at once.
 #include "ops/common/matrix.cuh"
-#include "ops/deconv/activated.cuh"
+#include "ops/convolution/activated.cuh"
 #include "ops/deconv/deconv.h"
 
 namespace trt_plugins::deconv {

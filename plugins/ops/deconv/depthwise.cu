@@ -1,6 +1,6 @@
 // Depthwise upsampling is bound by its stores. A thread computes a few rows of one 16-byte vector
 // of outputs from inputs that it loads itself; with the geometry fixed, every index is a constant.
-#include "ops/deconv/activated.cuh"
+#include "ops/convolution/activated.cuh"
 #include "ops/deconv/deconv.h"
 
 namespace trt_plugins::deconv {

@@ -67,11 +67,7 @@ struct PackWeights {
                                 ? weight[plan.kernel_offset(0, out, in) + ky * x.kernel + kx]
                                 : T(0.0f);
     }
-    uint4 bits = bits_as<uint4>(values);
-    if constexpr (std::is_same_v<T, float>)
-      bits = {round_to_tf32(bits.x), round_to_tf32(bits.y), round_to_tf32(bits.z),
-              round_to_tf32(bits.w)};
-    fragments[index] = bits;
+    fragments[index] = as_operand<T>(bits_as<uint4>(values));
   }
 };
 

@@ -57,6 +57,7 @@ std::vector<Op> describe() {
            .geometry = geometry,
            .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
            .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma, &kFlatCuda,
+                                &kCudaDepthwiseChannels, &kCudaOverlapAddMma, &kGatheredCuda,
                                 &kCudaTransposed, &kCudaPlain)}};
 }
 

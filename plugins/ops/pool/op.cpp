@@ -72,7 +72,7 @@ std::vector<Op> describe() {
            .shape_rule = shape_rule,
            .geometry = geometry,
            .cpu = {&kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kCudaHalving, &kCudaTransposed, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaHalving, &kCudaChannels, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::pool

@@ -79,6 +79,6 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCudaHalving, kCudaPlain;
+extern const Kernel kCudaHalving, kCudaChannels, kCudaPlain;
 
 }  // namespace trt_plugins::pool

@@ -24,8 +24,8 @@ std::vector<Op> describe() {
       .inputs = {{"x", 4, 4}, always_row_major({"boxes", 2, 2, Role::Coordinates})},
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
-      .cpu = {&kCpuStaged, &kCpuTransposed, &kPlainCpu<Plain>},
-      .cuda = CUDA_KERNELS(&kCudaStaged, &kCudaTransposed, &kCudaPlain)};
+      .cpu = {&kCpuStaged, &kCpuChannels, &kPlainCpu<Plain>},
+      .cuda = CUDA_KERNELS(&kCudaStaged, &kCudaChannels, &kCudaTransposed, &kCudaPlain)};
   return {forward, gradient_of(forward, "RoiMaxPoolGradient", gradient_rule<shape_rule, 0>,
                                Role::Sums, {&kScatterCpu<Gradient>},
                                CUDA_KERNELS(&kCudaNarrowGradient, &kCudaGradient))};

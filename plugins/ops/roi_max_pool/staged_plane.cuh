@@ -3,7 +3,7 @@
 // reads. A map that does not fit is taken in bands of rows.
 #pragma once
 
-#include "ops/common/vector.cuh"
+#include "ops/roi_max_pool/maximum.cuh"
 #include "ops/roi_max_pool/roi_max_pool.h"
 
 namespace trt_plugins::roi_max_pool::staged {
@@ -23,21 +23,6 @@ struct Split {
   int pitch, record, to_squares, to_trade, to_list;
   Divisor edges;
 };
-
-// Like fmaxf, these skip NaN.
-template <class T>
-__device__ unsigned maximum(unsigned a, unsigned b) {
-  if constexpr (std::is_same_v<T, float>) {
-    return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
-  } else {
-    return bits_as<unsigned>(__hmax2(bits_as<PairOf<T>>(a), bits_as<PairOf<T>>(b)));
-  }
-}
-
-template <class T>
-__device__ uint4 maximum(uint4 a, uint4 b) {
-  return {maximum<T>(a.x, b.x), maximum<T>(a.y, b.y), maximum<T>(a.z, b.z), maximum<T>(a.w, b.w)};
-}
 
 template <class T>
 struct Channels {
@@ -75,14 +60,11 @@ __device__ __forceinline__ Value& shared_at(int bytes) {
 template <class T>
 __device__ __forceinline__ void stage(const Geometry& shape, const Split& split, const T* x,
                                       int channels, int rows) {
-  const float lowest[] = {-FLT_MAX, -FLT_MAX};
-  const unsigned start = pack<kPerVector<T> / 4, T>(lowest);
   const int width = shape.width, count = rows * width;
   uint4 *pixels = dynamic_shared<uint4>(), *squares = &shared_at<uint4>(split.to_squares);
 #pragma unroll 3
   for (int at = threadIdx.x; at < count; at += kThreads)
-    pixels[at] =
-        maximum<T>(gather(x + at, shape.plane(), channels), uint4{start, start, start, start});
+    pixels[at] = maximum<T>(gather(x + at, shape.plane(), channels), lowest<T, kPerVector<T>>());
   __syncthreads();
   for (int at = threadIdx.x; split.to_squares && at + width + 1 < count; at += kThreads)
     squares[at] = maximum<T>(maximum<T>(pixels[at], pixels[at + 1]),

@@ -63,7 +63,7 @@ std::vector<Op> describe() {
        .outputs = {{"y"}},
        .shape_rule = shape_rule,
        .cpu = {&kCpuTransposed, &kCpuPlain},
-       .cuda = CUDA_KERNELS(&kCudaDoubling, &kCudaTransposed, &kCudaPlain)}};
+       .cuda = CUDA_KERNELS(&kCudaDoubling, &kCudaChannels, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::unpool

@@ -19,6 +19,6 @@ struct Geometry {
   }
 };
 
-extern const Kernel kCudaDoubling, kCudaPlain;
+extern const Kernel kCudaDoubling, kCudaChannels, kCudaPlain;
 
 }  // namespace trt_plugins::unpool

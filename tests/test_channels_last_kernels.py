@@ -1,0 +1,146 @@
+"""The channels-last CUDA kernels of pooling and convolution, on more channels and larger maps than
+the random cases have. Each must be the one chosen, and match the plain row-major kernel."""
+
+import math
+import os
+
+import pytest
+import torch
+from support import nodes
+from support.compare import assert_matches
+
+from trt_plugins import native
+
+pytestmark = pytest.mark.gpu
+
+LAYOUTS = (native.CHANNELS_LAST, nodes.PADDED)
+
+
+def random(dtype, *shape):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def check(call, kernel, precision=None):
+    """Compares exactly, unless a precision is given. Returns the expected outputs."""
+    expected = nodes.run_guarded(call, "plain")
+    for layout in LAYOUTS:
+        actual = nodes.run_guarded(call, layout=layout)
+        assert native.last_kernel() == kernel
+        assert_matches(actual, expected, precision, precision is None, f"{call}, {layout}")
+    return expected
+
+
+def window(rank, kernel, stride, pad):
+    return {
+        "kernel_shape": (kernel,) * rank,
+        "strides": (stride,) * rank,
+        "pads": (pad,) * 2 * rank,
+    }
+
+
+def convolution(op, dtype, shape, outputs, kernel, stride, pad, group=1, dilation=1):
+    rank, inputs = len(shape) - 2, shape[1]
+    sizes = (inputs, outputs // group) if op == "Deconv" else (outputs, inputs // group)
+    weight = random(dtype, *sizes, *[kernel] * rank) / math.sqrt(inputs // group)
+    attributes = window(rank, kernel, stride, pad) | {
+        "group": group,
+        "dilations": (dilation,) * rank,
+        "negative_slope": 0.25,
+        "allow_tf32": 1,
+    }
+    return nodes.NodeCall(op, attributes, [random(dtype, *shape), weight, random(dtype, outputs)])
+
+
+def check_on_tensor_cores(call, kernel, dtype):
+    if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
+        pytest.skip("needs Ampere, and its shared memory")
+    check(call, kernel, torch.float16 if dtype == torch.float32 else dtype)
+
+
+@pytest.mark.parametrize("scope", ["plane", "tensor"])
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "pad"),
+    [
+        ((2, 64, 45, 61), 2, 2, 0),
+        ((2, 12, 37, 30), 3, 2, 1),
+        ((1, 65, 150, 131), 2, 2, 0),
+        ((2, 6, 9, 10, 11), 3, 1, 1),
+        ((3, 24, 301), 2, 3, 0),
+    ],
+)
+def test_pool_and_unpool(shape, kernel, stride, pad, scope, dtype):
+    x, sliding = random(dtype, *shape), window(len(shape) - 2, kernel, stride, pad)
+    check(nodes.NodeCall("PoolND", sliding, [x]), "channels")
+    check(nodes.NodeCall("PoolND", sliding | {"mode": "average"}, [x]), "channels", dtype)
+    sliding |= {"index_scope": scope}
+    y, indices = check(nodes.NodeCall("PoolND", sliding | {"with_indices": 1}, [x]), "channels")
+    # New values, so that it matters which of two colliding ones wins.
+    unpool = nodes.NodeCall("UnpoolND", sliding, [torch.randn_like(y), indices, x])
+    check(unpool, "channels")
+    indices.view(-1)[-1] = 1
+    check(unpool, "channels")
+
+
+@pytest.mark.parametrize("mode", ["top", "bottom", "left", "right"])
+@pytest.mark.parametrize("channels", [1, 40, 67])
+def test_corner_pool(mode, channels, dtype):
+    x = random(dtype, 2, channels, 70, 131)
+    check(nodes.NodeCall("CornerPool", {"mode": mode}, [x]), "scan_pixels")
+
+
+@pytest.mark.parametrize(
+    ("channels", "bins"), [(256, (7, 7)), (130, (14, 14)), (67, (2, 9)), (12, (19, 30))]
+)
+def test_roi_pool(channels, bins, dtype):
+    corners = torch.rand(60, 2, 2) * 60 - 5
+    boxes = torch.cat([torch.randint(-1, 2, (60, 1)), corners.amin(1), corners.amax(1)], 1)
+    inputs = [random(dtype, 2, channels, 41, 50), boxes.cuda()]
+    check(nodes.NodeCall("RoiMaxPool", {"pooled_shape": bins}, inputs), "channels")
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "pad"),
+    [
+        ((4, 64, 60, 61), 4, 2, 1),
+        ((2, 20, 16, 17), 16, 8, 4),
+        ((2, 33, 19, 23), 5, 2, 2),
+        ((1, 6, 700), 12, 2, 5),
+        ((2, 16, 5, 6, 7), 3, 2, 1),
+    ],
+)
+def test_depthwise_deconvolution(shape, kernel, stride, pad, dtype):
+    call = convolution("Deconv", dtype, shape, shape[1], kernel, stride, pad, group=shape[1])
+    check(call, "depthwise_channels", dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "kernel", "stride", "pad"),
+    [
+        ((2, 277, 14, 33), 2, 4, 2, 1),
+        ((1, 2, 28, 64), 2, 4, 2, 1),
+        ((3, 56, 90, 161), 1, 9, 3, 3),
+        ((1, 130, 7, 15), 3, 3, 2, 0),
+    ],
+)
+def test_deconvolution_with_few_outputs(shape, outputs, kernel, stride, pad, dtype):
+    call = convolution("Deconv", dtype, shape, outputs, kernel, stride, pad)
+    check_on_tensor_cores(call, "overlap_add_mma", dtype)
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "outputs", "kernel", "stride", "pad", "group", "dilation"),
+    [
+        ("Deconv", (8, 72, 32, 31), 256, 4, 2, 1, 1, 1),
+        ("Deconv", (3, 40, 60, 61), 128, 3, 2, 1, 1, 1),
+        ("Deconv", (2, 129, 140, 131), 64, 2, 2, 0, 1, 1),
+        ("Deconv", (2, 520, 8, 6), 131, 4, 2, 1, 1, 1),
+        ("Deconv", (2, 36, 9, 10, 11), 30, 4, 2, 1, 3, 1),
+        ("Deconv", (2, 32, 30, 31), 48, 3, 2, 1, 2, 2),
+        ("Deconv", (2, 64, 500), 40, 16, 8, 4, 1, 1),
+        ("ConvND", (2, 48, 61, 60), 72, 3, 2, 1, 1, 1),
+        ("ConvND", (1, 33, 7, 8, 9, 10), 64, 3, 1, 2, 1, 2),
+    ],
+)
+def test_dense_convolution(op, shape, outputs, kernel, stride, pad, group, dilation, dtype):
+    call = convolution(op, dtype, shape, outputs, kernel, stride, pad, group, dilation)
+    check_on_tensor_cores(call, "gathered_mma", dtype)
