@@ -78,6 +78,11 @@ def _mmcv_carafe(self: Any, features: Tensor, masks: Tensor) -> Tensor:
     return ops.carafe(features, masks, self.kernel_size, self.group_size, self.scale_factor)
 
 
+def _mmcv_carafe_pack(self: Any, x: Tensor) -> Tensor:
+    logits = self.content_encoder(self.channel_compressor(x))
+    return ops.carafe_logits(x, logits, self.up_kernel, self.up_group, self.scale_factor)
+
+
 def _raft(self: Any, fmap1: Tensor, fmap2: Tensor, num_levels: int, radius: int) -> raft.CorrBlock:
     return raft.CorrBlock(fmap1, fmap2, num_levels, radius)
 
@@ -102,7 +107,7 @@ RULES: list[Rule] = [
     Rule("CARAFENaive", _mmcv_carafe, attributes=_MMCV_CARAFE),
     Rule(
         "CARAFEPack",
-        mmcv.CARAFEPack.forward,
+        _mmcv_carafe_pack,
         attributes=(
             "channel_compressor",
             "content_encoder",
