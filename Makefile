@@ -29,7 +29,8 @@ demo: library
 	.venv/bin/python -m examples.demo $(if $(LEFT)$(RIGHT),"$$LEFT" "$$RIGHT")
 
 test: library $(LEAN)
-	$(PYTEST)
+	$(PYTEST) -m "not serial"
+	$(if $(GPU),.venv/bin/python -m pytest -q -m serial)
 
 test-sanitized: .venv/installed
 	$(CMAKE) -B build/sanitized -G Ninja -DTRT_PLUGINS_TEST_HOST=ON -DTRT_PLUGINS_CUDA=OFF \
@@ -55,7 +56,7 @@ format: .venv/installed
 	@.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
 benchmarks: library
-	.venv/bin/python -m benchmarks cpu $(if $(GPU),gpu neighbours training scaling overhead detection onnxruntime models) --json benchmarks/results.json
+	.venv/bin/python -m benchmarks cpu $(if $(GPU),gpu neighbours channels_last channels_last_neighbours training scaling overhead detection onnxruntime models) --json benchmarks/results.json
 	.venv/bin/python -m benchmarks.report
 
 clean:

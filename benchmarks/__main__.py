@@ -10,9 +10,12 @@ import torch
 
 from benchmarks import detection, gpu, overhead, scaling, training, workloads
 
+# The tables that repeat the rows of another, from channels-last input to channels-last output.
+CHANNELS_LAST = {"channels_last": "gpu", "channels_last_neighbours": "neighbours"}
 TABLES = (
     "gpu",
     "neighbours",
+    *CHANNELS_LAST,
     "training",
     "scaling",
     "overhead",
@@ -26,6 +29,8 @@ TABLES = (
 def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[str, Any]]:
     if table in ("gpu", "neighbours"):
         return gpu.measure(workloads.rows(table, only), peers and table == "gpu")
+    if table in CHANNELS_LAST:
+        return gpu.measure(workloads.rows(CHANNELS_LAST[table], only), False, channels_last=True)
     if table == "training":
         return training.measure(workloads.rows("gpu", only), peers)
     if table == "scaling":

@@ -60,13 +60,19 @@ def time_peer(
     return name, clock(run)
 
 
-def measure(rows: list[Row], peers: bool) -> Iterator[dict[str, Any]]:
+def measure(rows: list[Row], peers: bool, channels_last: bool = False) -> Iterator[dict[str, Any]]:
     rate = timing.copy_rate()
     for row in rows:
         for dtype in row.dtypes():
             work = row.build(dtype, "cuda")
+            expected = reference(work)
+            work = work.in_channels_last() if channels_last else work
             run = functools.partial(work.ours, *work.inputs)
-            expected, outputs = reference(work), run()
+            outputs = run()
+            if channels_last and not all(
+                y.movedim(1, -1).is_contiguous() for y in pytree.tree_leaves(outputs)
+            ):
+                raise timing.WrongResult("an output is not channels-last")
             timing.check(outputs, expected, getattr(torch, dtype))
             result = {
                 "row": row.name,

@@ -59,6 +59,8 @@ COLUMNS: dict[str, Callable[[Result], str]] = {
 TABLES = {
     "gpu": ("µs", "Floor", "× floor", "Target", "Best peer", "Speed-up"),
     "neighbours": ("µs", "× floor", "Target"),
+    "channels_last": ("µs", "Floor", "× floor", "Target"),
+    "channels_last_neighbours": ("µs", "× floor", "Target"),
     "training": ("µs", "Best peer", "Speed-up", "Peak MB", "Peer's MB"),
     "onnxruntime": ("µs", "Peer, µs", "Speed-up"),
     "models": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),

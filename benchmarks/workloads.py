@@ -4,7 +4,7 @@ import functools
 import math
 import tomllib
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from models import stock
 from trt_plugins import compat, ops
+from trt_plugins.ops._layouts import preferring, to_channels_last
 
 Function = Callable[..., Any]
 Random = Callable[..., Tensor]
@@ -32,6 +33,16 @@ class Workload:
     others: dict[str, Function] = field(default_factory=dict)
     # Bytes moved beyond one read of each input and one write of each output.
     more_bytes: int = 0
+    # The positions of the inputs that are not maps, but have as many axes.
+    weights: tuple[int, ...] = ()
+
+    def in_channels_last(self) -> "Workload":
+        """The same work on channels-last maps, with our outputs channels-last too."""
+        inputs = [
+            x if at in self.weights else to_channels_last(x) for at, x in enumerate(self.inputs)
+        ]
+        ours = functools.partial(preferring, torch.channels_last, self.ours)
+        return replace(self, inputs=inputs, ours=ours)
 
 
 def carafe(random: Random, shape: list[int], fused: bool = False, **options: Any) -> Workload:
@@ -157,6 +168,7 @@ def deconv(
             "cuDNN channels-last": lambda x, weight, bias: cudnn(reordered[0], reordered[1], bias),
         },
         math.prod(shape) * weight[0].numel(),
+        weights=(1,),
     )
 
 
@@ -167,6 +179,7 @@ def conv4d(random: Random, shape: list[int], outputs: int, kernel: int) -> Workl
         functools.partial(ops.conv, padding="same"),
         {"cuDNN 3-D, looped": stock.conv_by_loop},
         math.prod(shape) * outputs * kernel**4,
+        weights=(1,),
     )
 
 

@@ -180,6 +180,7 @@ def every_kernel(call, device):
         for kernel in (op.cuda_kernels if device == "cuda" else op.cpu_kernels)
         # On CUDA it takes only what a row-major kernel can do in the room that its copies leave.
         if (device, kernel) != ("cuda", "transposed")
+        and not (kernel.endswith("mma") and call.inputs[0].dtype == torch.float32)
     ]
 
 
@@ -208,13 +209,16 @@ def test_unusable_boxes_give_zeros(convention, device):
     assert not x.grad.any()
 
 
-def test_unusable_coordinates_give_zeros(device):
+def test_unusable_coordinates_give_zeros(device, dtype):
+    if device == "cuda" and dtype != torch.float32 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere")
     call = sample("CorrLookup")
+    call.inputs = [x if at == 1 else x.to(dtype) for at, x in enumerate(call.inputs)]
     (expected,) = nodes.run_guarded(call, "plain")
     for at, value in enumerate(UNUSABLE):
         call.inputs[1][0, at % 2, 3, at], expected[0, :, 3, at] = value, 0
     for actual in every_kernel(call, device):
-        assert_matches(actual, expected)
+        assert_matches(actual, expected, dtype)
 
 
 def test_unpooling_ignores_indices_out_of_range(device):

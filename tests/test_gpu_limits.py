@@ -12,6 +12,9 @@ from support.compare import assert_matches
 from torch.nn import functional
 
 from trt_plugins import ops
+from trt_plugins.ops._layouts import preferring
+
+FORMATS = (torch.contiguous_format, torch.channels_last)
 
 
 def every_op(x):
@@ -46,7 +49,10 @@ def test_tensors_past_two_to_the_31_elements():
     x = torch.randn(4100, 16, 128, 256, dtype=torch.float16, device="cuda")
     assert x.numel() > 2**31
     for name, call in every_op(x).items():
-        assert_matches(call()[-1:], every_op(x[-1:].cpu())[name](), x.dtype, note=name)
+        expected = every_op(x[-1:].cpu())[name]()
+        for memory_format in FORMATS:
+            actual = preferring(memory_format, call)[-1:].cpu()
+            assert_matches(actual, expected, x.dtype, note=f"{name}, {memory_format}")
     boxes = torch.tensor([[4099.0, 3, 4, 200, 100]]).repeat(33000, 1)
     y = ops.roi_pool(x, boxes.cuda(), 64)
     assert y.numel() > 2**31
@@ -64,7 +70,11 @@ def test_tensors_past_two_to_the_31_elements():
 def test_axes_past_the_grid_limit(shape):
     x = torch.randn(shape)
     for name, call in every_op(x.cuda()).items():
-        assert_matches(call(), every_op(x)[name](), note=name)
+        expected = every_op(x)[name]()
+        for memory_format in FORMATS:
+            assert_matches(
+                preferring(memory_format, call), expected, note=f"{name}, {memory_format}"
+            )
     boxes = torch.rand(70000 if shape[0] > 1 else 4, 5) * torch.tensor(
         [shape[0], 4, shape[2] / 2, shape[3], shape[2]]
     )
@@ -124,10 +134,9 @@ def growth(open_session, runs):
 
 
 @pytest.mark.gpu
+@pytest.mark.serial
 @pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
-def test_no_growth_over_10000_runs_and_100_sessions(host, worker_id):
-    if worker_id != "master":
-        pytest.skip("other processes move the GPU's memory; run it without -n")
+def test_no_growth_over_10000_runs_and_100_sessions(host):
     calls = list({call.op: call for call in gpu_calls()}.values())
 
     def ours(at):

@@ -27,7 +27,15 @@ CASES_OF = {
     "UnpoolND": ["max_unpool"],
 }
 # In elements. These kernels leave other addresses to the next one.
-ALIGNMENTS = {"pixels": 2, "mma": 8, "blocks_mma": 8, "gathered_mma": 8, "overlap_add_mma": 8}
+ALIGNMENTS = {
+    "pixels": 2,
+    "mma": 8,
+    "vectors_mma": 8,
+    "lattice_sliding": 8,
+    "blocks_mma": 8,
+    "gathered_mma": 8,
+    "overlap_add_mma": 8,
+}
 SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
 LAYOUTS = {
     "row_major": [native.ROW_MAJOR],
@@ -199,6 +207,8 @@ def test_calls_that_fill_the_gpu(kernel, build, dtype):
     with nodes.recording() as calls:
         build()(dtype)
     call = calls[0].to("cuda")
+    if call.op == "CorrLookup" and dtype != torch.float32:
+        kernel = "tiled_mma"
     if "allow_tf32" in call.attributes:
         call.attributes["allow_tf32"] = 1
     precision = torch.float16 if dtype == torch.float32 and call.op == "Deconv" else dtype

@@ -64,7 +64,11 @@ def carafe(draw, fused=False):
     kernel = draw.choice([3, 5, 5, 7] if draw.usual else [1, 3] if draw.tiny else [1, 3, 5, 9])
     groups, scale = draw.size(3, 2), draw.choice([1, 2, 2] if draw.tiny else [1, 2, 2, 3, 4])
     batch, height, width = draw.size(2, 2), draw.size(21, 3), draw.size(45, 3)
-    features = draw.normal(batch, groups * draw.size(21, 2), height, width)
+    channels = draw.size(21, 2)
+    if draw.usual and draw.random() < 0.4:
+        # Whole vectors, as in a feature pyramid.
+        channels, scale, width = 8 * draw.size(4, least=2), 2, (width + 1) // 2
+    features = draw.normal(batch, groups * channels, height, width)
     logits = 2 * draw.normal(batch, groups * (kernel * scale) ** 2, height, width)
     pair = (ops.carafe_logits, stock.carafe_logits) if fused else (ops.carafe, stock.carafe)
     masks = logits if fused else functional.pixel_shuffle(logits, scale) / (2 * kernel)
@@ -97,6 +101,9 @@ def correlation(draw):
                 "first_shift": [0, stride * draw.randint(0, 2)],
             }
             patch[0], shape = 1, (shape[0], groups * draw.size(8), *shape[2:])
+            if draw.random() < 0.5:
+                # GwcNet's.
+                patch[1], shape = 8 * draw.size(3), (shape[0], groups * 8, *shape[2:])
     else:
         patch, shape = (
             draw.ints(2, 1, 3),

@@ -122,6 +122,6 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuRows, kCudaMma, kCudaTiled, kCudaPlain;
+extern const Kernel kCpuRows, kCudaMma, kCudaTiled, kCudaVectorsMma, kCudaVectors, kCudaPlain;
 
 }  // namespace trt_plugins::carafe

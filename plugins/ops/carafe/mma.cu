@@ -1,15 +1,12 @@
-// Doubling in half precision, on tensor cores. Four feature pixels give 8 outputs per row, whose
-// windows span at most 8 columns. So 16 channels of them are a product of [channel, row x column]
-// features and a banded matrix of masks, which a warp keeps in registers while it walks the
-// channels.
-#include "ops/carafe/carafe.h"
-#include "ops/carafe/softmax.cuh"
-#include "ops/common/matrix.cuh"
+// Doubling row-major maps on tensor cores. 16 channels of a quad's outputs are a product of
+// [channel, row x column] features and the bands, which a warp keeps in registers while it walks
+// the channels.
+#include "ops/carafe/band.cuh"
 
 namespace trt_plugins::carafe {
 namespace {
 
-constexpr int kScale = 2, kQuad = 4, kChannels = 16;
+constexpr int kChannels = 16;
 // A warp takes kQuads x kWarpRows of the block's tile.
 constexpr int kQuads = 4, kWarpRows = 2, kWarps = 4, kThreads = kWarps * kWarp;
 constexpr int kTileWidth = kQuads * kQuad, kTileRows = kWarps * kWarpRows,
@@ -23,28 +20,6 @@ constexpr int kBlocksPerMultiprocessor = 3, kSetupCost = 16;
 struct Tiling {
   int across, down, channels, chunks;
 };
-
-template <class T, int kTaps>
-__device__ __forceinline__ void normalize(T (&masks)[kTaps]) {
-  float weights[kTaps][1];
-#pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap) weights[tap][0] = float(masks[tap]);
-  softmax(weights);
-#pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap) masks[tap] = T(weights[tap][0]);
-}
-
-// One row of an output's masks, moved `offset` columns along the 8 that its quad reads.
-template <int kKernel, class T>
-__device__ __forceinline__ uint4 band_row(const T* masks, int offset) {
-  unsigned pairs[3] = {};
-#pragma unroll
-  for (int j = 0; j < kKernel; ++j) pairs[j / 2] |= bits_as<unsigned short>(masks[j]) << j % 2 * 16;
-  const int shift = offset % 2 * 16;
-  const unsigned first = pairs[0] << shift, second = __funnelshift_l(pairs[0], pairs[1], shift),
-                 third = __funnelshift_l(pairs[1], pairs[2], shift);
-  return offset < 2 ? uint4{first, second, third, 0} : uint4{0, first, second, third};
-}
 
 // A lane reads the masks of one column of outputs, so that loads are contiguous and a softmax stays
 // within the lane. They become matrix fragments on their way through `scratch`.
@@ -74,7 +49,7 @@ __device__ __forceinline__ void load_bands(const Geometry& shape, const T* masks
   }
 }
 
-// A warp's outputs of one step, which start at (channel, y, x).
+// A warp's outputs of some channels, which start at (channel, y, x).
 struct Corner {
   int64_t slab;
   int channel, channels, y, x;
@@ -100,29 +75,29 @@ __device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corne
   constexpr int kAdvance = ceil_div(kWarp, kPerChannel);
   // The residuals of this many channels are fetched together.
   constexpr int kBatch = kResidual ? 4 * kAdvance : kChannels;
-  const int width = plain.output_width, plane = plain.output.pixels;
+  const int width = plain.output_width, height = plain.output_height, plane = width * height;
   bool spoiled = false;
 #pragma unroll
   for (int piece = threadIdx.x % kWarp, end = piece + kPerChannel; piece < end; piece += kWarp) {
     const int first = piece / kPerChannel, x = corner.x + piece % kPerRow * kPiece,
               y = corner.y + piece / kPerRow % kOutputRows;
-    const int channels = x < width && y < plain.output_height ? corner.channels - first : 0;
+    const int channels = x < width && y < height ? corner.channels : 0;
     const int64_t start =
         (corner.slab * plain.channels + corner.channel + first) * plane + y * width + x;
     T* to = plain.output.data + start;
     const T* residual = plain.residual + start;
-#pragma unroll 1
+#pragma unroll(kResidual ? 1 : 2)
     for (int batch = 0; batch < kChannels; batch += kBatch) {
       Piece addends[kBatch / kAdvance];
 #pragma unroll
       for (int c = 0; kResidual && c < kBatch; c += kAdvance, residual += kAdvance * plane)
-        if (batch + c < channels)
+        if (first + batch + c < channels)
           addends[c / kAdvance] = __ldcs(reinterpret_cast<const Piece*>(residual));
 #pragma unroll
       for (int c = 0; c < kBatch; c += kAdvance, to += kAdvance * plane) {
         const Piece packed =
             reinterpret_cast<const Piece*>(results[first + batch + c])[piece % kPerChannel];
-        if (batch + c >= channels) continue;
+        if (first + batch + c >= channels) continue;
         spoiled |= has_nan<T>(packed);
         __stcs(reinterpret_cast<Piece*>(to),
                kResidual ? add_packed<T>(packed, addends[c / kAdvance]) : packed);
@@ -180,6 +155,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   load_bands(shape, plain.masks.data, slab, first_y, left * kScale,
              reinterpret_cast<uint4*>(results[warp]), bands);
 
+  bool spoiled = false;
   for (int channel = 0, buffer = 0; channel < channels; channel += kChannels, buffer ^= 1) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c)
@@ -215,23 +191,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
     const Corner corner{slab, first_channel + channel, min(kChannels, channels - channel), first_y,
                         left * kScale};
-    const bool spoiled = output_width % 8 == 0 ? write<8, kResidual>(plain, corner, results[warp])
-                         : output_width % 4 == 0
-                             ? write<4, kResidual>(plain, corner, results[warp])
-                             : write<2, kResidual>(plain, corner, results[warp]);
-    if (__any_sync(kWholeWarp, spoiled)) {
-      __syncwarp();
-      recompute(plain, corner);
-    }
+    spoiled |= output_width % 8 == 0   ? write<8, kResidual>(plain, corner, results[warp])
+               : output_width % 4 == 0 ? write<4, kResidual>(plain, corner, results[warp])
+                                       : write<2, kResidual>(plain, corner, results[warp]);
+  }
+  if (__any_sync(kWholeWarp, spoiled)) {
+    __syncwarp();
+    recompute(plain, {slab, first_channel, channels, first_y, left * kScale});
   }
 }
 
 bool applies(const Call& call) {
   const Geometry shape(call);
-  return is_half(call.type()) && device_limits().architecture >= 80 && shape.scale == kScale &&
-         call.outputs[0].aligned(16) && call.outputs[0][3] % 2 == 0 &&
+  return fits_bands(call) && call.outputs[0].aligned(16) && call.outputs[0][3] % 2 == 0 &&
          (call.inputs.size() < 3 || call.inputs[2].aligned(16)) &&
-         (shape.kernel == 3 || shape.kernel == 5) &&
+
          within(shape.channels - kChannels / 2, kMaxTunedOffset) &&
          shape.output_plane() * shape.kernel * shape.kernel < kMaxTunedOffset;
 }

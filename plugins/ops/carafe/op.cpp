@@ -59,7 +59,8 @@ std::vector<Op> describe() {
                    .outputs = {{"y"}},
                    .shape_rule = shape_rule,
                    .cpu = {&kCpuRows, &kCpuTransposed, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaMma, &kCudaTiled, &kCudaTransposed, &kCudaPlain)};
+                   .cuda = CUDA_KERNELS(&kCudaMma, &kCudaTiled, &kCudaVectorsMma, &kCudaVectors,
+                                        &kCudaTransposed, &kCudaPlain)};
   Op normalizer = first_version_of(forward);
   normalizer.name = "CarafeMasks";
   normalizer.shape_rule = normalizer_rule;

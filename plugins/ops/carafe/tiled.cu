@@ -82,13 +82,29 @@ __device__ __forceinline__ void add_window(const float* corner, int pitch,
   }
 }
 
+// Of the first `channels` and `valid` columns. Those of the next step are fetched meanwhile.
+template <class T, int kStep, int kColumns>
+__device__ __forceinline__ void add_residual(const T* from, int plane, int channels, int valid,
+                                             float (&sums)[kStep][kColumns]) {
+  float addends[kStep][kColumns];
+#pragma unroll
+  for (int c = 0; c < kStep; ++c, from += plane) {
+    if (c + kStep < channels) prefetch(advanced(from, kStep, plane));
+    load_run<kColumns>(from, c < channels ? valid : 0, addends[c]);
+  }
+#pragma unroll
+  for (int c = 0; c < kStep; ++c)
+#pragma unroll
+    for (int at = 0; at < kColumns; ++at) sums[c][at] += addends[c][at];
+}
+
 // Some channels of one tile.
 struct Piece {
   int64_t slab;
   int top, left, first_channel, channels;
 };
 
-template <class T, int kKernel, int kScale>
+template <class T, int kKernel, int kScale, bool kMayAdd>
 __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Tile& tile,
                                                  const Piece& piece) {
   using L = Layout<kKernel, kScale>;
@@ -146,19 +162,14 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
   load_weights<kScale>(shape, shape.masks.data, piece.slab, active ? y : 0, active ? x : 0,
                        weights);
   T* output = shape.output.data + first_plane * output_plane + y * shape.output_width + x;
-  const bool whole = L::kColumns != 3 && valid >= L::kColumns && is_aligned<L::kColumns>(output) &&
-                     output_plane % L::kColumns == 0;
+  const bool adds = kMayAdd && shape.residual;
+  const bool whole = !adds && L::kColumns != 3 && valid >= L::kColumns &&
+                     is_aligned<L::kColumns>(output) && output_plane % L::kColumns == 0;
 
   int remaining = active ? piece.channels : 0;
   run_pipeline<kBuffers<T>>(ceil_div(piece.channels, L::kStep), fetch, publish, [&](int buffer) {
     if (remaining <= 0) return;
     float sums[L::kStep][L::kColumns] = {};
-    if (shape.residual) {
-      const T* from = shape.residual + (output - shape.output.data);
-#pragma unroll
-      for (int c = 0; c < L::kStep; ++c, from += output_plane)
-        load_run<L::kColumns>(from, c < remaining ? valid : 0, sums[c]);
-    }
 #pragma unroll
     for (int c = 0; c < L::kStep; ++c)
       add_window<kKernel, kScale>(&staged[buffer][c][row * pitch + column], pitch, weights,
@@ -168,6 +179,9 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
       for (int c = 0; c < L::kStep; ++c, output += output_plane)
         store_aligned<L::kColumns>(output, sums[c]);
     } else {
+      if (adds)
+        add_residual(shape.residual + (output - shape.output.data), output_plane, remaining, valid,
+                     sums);
 #pragma unroll
       for (int c = 0; c < L::kStep; ++c, output += output_plane)
         store_run<L::kColumns>(output, c < remaining ? valid : 0, sums[c]);
@@ -177,7 +191,7 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
 }
 
 // Each tile has `span` entries in one list of steps, and each block takes `share` of that list.
-template <class T, int kKernel, int kScale>
+template <class T, int kKernel, int kScale, bool kMayAdd>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     reassemble(const __grid_constant__ Plain<T> shape, const __grid_constant__ Tile tile, int span,
                int share) {
@@ -191,7 +205,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
               top = take(slab, tile.down) * tile.rows;
     if (slab >= shape.batch * shape.groups) return;
     const int channels = min(rest, shape.channels - first);
-    reassemble_piece<T, kKernel, kScale>(shape, tile, {slab, top, left, first, channels});
+    reassemble_piece<T, kKernel, kScale, kMayAdd>(shape, tile, {slab, top, left, first, channels});
     rest -= span * L::kStep - first;
   }
 }
@@ -241,8 +255,13 @@ void run_with(const Call& call) {
       apart ? ceil_div(tiles * steps, kBlocksPerMultiprocessor * device_limits().multiprocessors)
             : items_per_block(steps, 1, tiles, kBlocksPerMultiprocessor, kSetupSteps);
   const int span = apart ? steps : round_up(steps, share);
+  // Code for a residual costs a few percent even when there is none, so the usual case does
+  // without.
+  constexpr bool kIsUsual = std::is_same_v<T, float> && kScale == 2 && kKernel <= 5;
   launch(
-      reassemble<T, kKernel, kScale>, call,
+      shape.residual ? reassemble<T, kKernel, kScale, true>
+                     : reassemble<T, kKernel, kScale, !kIsUsual>,
+      call,
       {ceil_div(tiles * span, share), kThreads, kBuffers<T> * sizeof(float[L::kStep][L::kPlane])},
       shape, tile, span, share);
 }

@@ -10,9 +10,11 @@
 
 #ifdef __CUDACC__
 #define HOST_DEVICE __host__ __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #else
 #define HOST_DEVICE inline
+#define UNROLL
 #define NO_UNROLL
 #endif
 

@@ -42,17 +42,28 @@ struct Epilogue {
     return clamped(leaky(value));
   }
 
-  // Of many values at once, so that a slope of 1 costs one test.
-  template <int kCount>
-  HOST_DEVICE void make_leaky(float (&values)[kCount]) const {
-    if (slope == 1) return;
-    for (float& value : values) value = leaky(value);
+  // Of an array of any rank at once, so that a slope of 1 costs one test. The scale is positive, so
+  // it may come before or after.
+  template <class Array>
+  HOST_DEVICE void make_leaky(Array& values) const {
+    if (slope != 1) make_each_leaky(values);
   }
 
   template <int kCount>
   HOST_DEVICE void scale_and_make_leaky(float (&sums)[kCount]) const {
+    UNROLL
     for (float& sum : sums) sum *= scale;
     make_leaky(sums);
+  }
+
+  template <class Array>
+  HOST_DEVICE void make_each_leaky(Array& values) const {
+    if constexpr (std::is_array_v<Array>) {
+      UNROLL
+      for (auto& part : values) make_each_leaky(part);
+    } else {
+      values = leaky(values);
+    }
   }
 };
 

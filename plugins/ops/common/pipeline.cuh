@@ -9,6 +9,11 @@ __device__ __forceinline__ unsigned shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
 
+// Starts to bring the address into the L2 cache.
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Copies kBytes of each of kRows. Rows from `inside` on are not read, and are filled with zeros.
 // Copies of under 16 bytes always pass through the L1 cache.
 template <int kBytes, int kRows = 1, bool kThroughL1 = false, class T>

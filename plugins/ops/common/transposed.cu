@@ -4,64 +4,63 @@
 namespace trt_plugins {
 namespace {
 
-constexpr int kThreads = 256, kTileBits = 12, kMostChannelBits = 6;
-constexpr int kTile = 1 << kTileBits, kPerThread = kTile / kThreads;
+constexpr int kThreads = 256, kPerThread = 16, kTile = kThreads * kPerThread;
 
-// A tile has as few channels as cover the map's, up to 64, and as many pixels as then fit.
-struct Tiling {
-  int channel_bits;
-  int64_t across, down;
-};
-
-// A block reads a tile in the order of one layout, and writes it in the order of the other.
-template <class Bits>
+// A block reads a tile in the order of one layout, and writes it in the order of the other. The
+// tile has kChannels, and as many pixels as then fit.
+template <class Bits, int kChannels, bool kToChannelsLast>
 __global__ void __launch_bounds__(kThreads)
-    transpose(const Map<Bits> from, const Map<Bits> to, const Tiling tiling) {
-  // Each channel's pixels are followed by a gap, which spreads the channels over the banks.
-  constexpr int kGap = sizeof(Bits) == 2 ? 2 : 1;
-  __shared__ Bits tile[kTile + (kGap << kMostChannelBits)];
-  const int channel_bits = tiling.channel_bits, pixel_bits = kTileBits - channel_bits;
-  unsigned sample = blockIdx.x;
-  const int64_t first_channel = int64_t{take(sample, tiling.down)} << channel_bits;
-  const int64_t first_pixel = int64_t{take(sample, tiling.across)} << pixel_bits;
-  const int channels = min(from.channels - first_channel, int64_t{kTile});
-  const int pixels = min(from.pixels - first_pixel, int64_t{kTile});
+    transpose(const Map<Bits> from, const Map<Bits> to, const Divisor down, const Divisor across) {
+  constexpr int kPixels = kTile / kChannels;
+  // A gap after each channel spreads the channels over the banks.
+  __shared__ Bits tile[kChannels][kPixels + (sizeof(Bits) == 2 ? 2 : 1)];
+  int sample = blockIdx.x;
+  const int first_channel = take(sample, down) * kChannels,
+            first_pixel = take(sample, across) * kPixels;
+  const int channels = from.channels - first_channel, pixels = from.pixels - first_pixel;
 
-  // Calls visit(number, the map's element, its place in the tile, whether it is padding).
-  const auto for_each_element = [&](const Map<Bits>& map, int stored_channels, auto visit) {
-    Bits* corner = &map(sample, first_channel, first_pixel);
+  // Calls visit(number, the map's element, channel, pixel) for the thread's part of the tile.
+  const auto for_each_element = [&]<bool kChannelsLast>(std::bool_constant<kChannelsLast>,
+                                                        const Map<Bits>& map, int stored_channels,
+                                                        auto visit) {
+    constexpr int kLine = kChannelsLast ? kChannels : kPixels;
+    const int step = kChannelsLast ? map.pixel_step : map.channel_step;
+    const int own_line = threadIdx.x / kLine, own_place = threadIdx.x % kLine;
+    Bits* first = advanced(&map(sample, first_channel, first_pixel) + own_place, own_line, step);
 #pragma unroll
     for (int number = 0; number < kPerThread; ++number) {
-      const int at = number * kThreads + threadIdx.x;
-      const int channel = map.channels_last ? at & ((1 << channel_bits) - 1) : at >> pixel_bits;
-      const int pixel = map.channels_last ? at >> channel_bits : at & ((1 << pixel_bits) - 1);
+      const int lines = number * kThreads / kLine, places = number * kThreads % kLine;
+      const int line = own_line + lines, place = own_place + places;
+      const int channel = kChannelsLast ? place : line, pixel = kChannelsLast ? line : place;
       if (channel < stored_channels && pixel < pixels)
-        visit(number, corner + map.offset(0, channel, pixel),
-              (channel << pixel_bits) + channel * kGap + pixel, channel >= channels);
+        visit(number, advanced(first, lines, step) + places, channel, pixel);
     }
   };
+  constexpr std::bool_constant<kToChannelsLast> kOfTarget;
+  constexpr std::bool_constant<!kToChannelsLast> kOfSource;
   Bits values[kPerThread];
-  for_each_element(from, channels,
-                   [&](int number, Bits* source, int, bool) { values[number] = __ldg(source); });
-  for_each_element(from, channels,
-                   [&](int number, Bits*, int place, bool) { tile[place] = values[number]; });
-  __syncthreads();
-  const int stored =
-      to.channels_last ? min(to.pixel_step - first_channel, int64_t{kTile}) : channels;
-  for_each_element(to, stored, [&](int, Bits* target, int place, bool is_padding) {
-    *target = is_padding ? Bits{} : tile[place];
+  for_each_element(kOfSource, from, channels,
+                   [&](int number, Bits* source, int, int) { values[number] = __ldg(source); });
+  for_each_element(kOfSource, from, channels, [&](int number, Bits*, int channel, int pixel) {
+    tile[channel][pixel] = values[number];
   });
+  __syncthreads();
+  for_each_element(kOfTarget, to, kToChannelsLast ? to.pixel_step - first_channel : channels,
+                   [&](int, Bits* target, int channel, int pixel) {
+                     *target = channel < channels ? tile[channel][pixel] : Bits{};
+                   });
 }
 
 void copy(const Call& call, const Tensor& from, const Tensor& to) {
-  const int channel_bits =
-      std::min<int>(std::bit_width(uint64_t(to.pitch() - 1)), kMostChannelBits);
-  const Tiling tiling{channel_bits, ceil_div(to.count(2), kTile >> channel_bits),
-                      ceil_div(to.pitch(), 1 << channel_bits)};
+  const int channels = to.pitch() <= 4 ? 4 : to.pitch() <= 16 ? 16 : 64;
+  const int down = ceil_div(to.pitch(), channels), across = ceil_div(to.count(2), kTile / channels);
   with_constant<2, 4, 8>(size_of(to.type), [&]<int kBytes>(Constant<kBytes>) {
-    using Bits = Word<kBytes>;
-    launch(transpose<Bits>, call, {to[0] * tiling.across * tiling.down, kThreads}, Map<Bits>(from),
-           Map<Bits>(to), tiling);
+    with_constant<4, 16, 64>(channels, [&]<int kChannels>(Constant<kChannels>) {
+      using Bits = Word<kBytes>;
+      launch(to.is_channels_last() ? transpose<Bits, kChannels, true>
+                                   : transpose<Bits, kChannels, false>,
+             call, {to[0] * across * down, kThreads}, Map<Bits>(from), Map<Bits>(to), down, across);
+    });
   });
 }
 
@@ -82,6 +81,14 @@ const Kernel* row_major_kernel(const Call& call) {
   return kernel->is_plain() ? nullptr : kernel;
 }
 
+bool applies(const Call& call) {
+  const auto is_modest = [](const Tensor& map) {
+    return std::max(map.pitch(), map.count(2)) < kMaxTunedOffset;
+  };
+  return std::ranges::all_of(call.inputs, is_modest) &&
+         std::ranges::all_of(call.outputs, is_modest) && row_major_kernel(call);
+}
+
 void run(const Call& call) {
   const RowMajorCopies copies(call, call.launch.workspace);
   Launch rest = call.launch;
@@ -92,8 +99,6 @@ void run(const Call& call) {
 
 }  // namespace
 
-const Kernel kCudaTransposed{"transposed", run,
-                             [](const Call& call) { return row_major_kernel(call) != nullptr; },
-                             workspace, Layout::ChannelsLast};
+const Kernel kCudaTransposed{"transposed", run, applies, workspace, Layout::ChannelsLast};
 
 }  // namespace trt_plugins

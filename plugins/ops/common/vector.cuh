@@ -93,6 +93,19 @@ __device__ __forceinline__ void store_run(T* to, int valid, const float* values)
   }
 }
 
+// Two lanes, which differ in `bit`, each have two lists. The one with the bit set ends with the sum
+// of both second lists, and the other with that of the first ones, in `first`.
+template <int kCount>
+__device__ __forceinline__ void add_across_lanes(float* first, const float* second, int bit) {
+  const bool upper = threadIdx.x & bit;
+#pragma unroll
+  for (int at = 0; at < kCount; ++at) {
+    const float of_first = first[at], of_second = second[at];
+    first[at] = (upper ? of_second : of_first) +
+                __shfl_xor_sync(kWholeWarp, upper ? of_first : of_second, bit);
+  }
+}
+
 template <class T>
 using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 

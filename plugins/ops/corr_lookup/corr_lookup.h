@@ -88,6 +88,7 @@ struct Plain : Geometry, Buffers<T> {
   }
 };
 
-extern const Kernel kCpuChannelsLast, kCudaTiled, kCudaPlain;
+extern const Kernel kCpuChannelsLast, kCudaTiledMma, kCudaTiled, kCudaChannelsLastMma,
+    kCudaChannelsLast, kCudaPlain;
 
 }  // namespace trt_plugins::corr_lookup

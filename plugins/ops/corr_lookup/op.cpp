@@ -51,7 +51,8 @@ std::vector<Op> describe() {
                    .outputs = {{"y"}},
                    .shape_rule = shape_rule,
                    .cpu = {&kCpuChannelsLast, &kCpuTransposed, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaTiled, &kCudaTransposed, &kCudaPlain)};
+                   .cuda = CUDA_KERNELS(&kCudaTiledMma, &kCudaTiled, &kCudaChannelsLastMma,
+                                        &kCudaChannelsLast, &kCudaPlain)};
   return {
       forward,
       gradient_of(forward, "CorrLookupFmap1Gradient", gradient_rule<shape_rule, 0>, Role::Sums,

@@ -75,7 +75,10 @@ __global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
     to += x;
     const bool whole = maps.x.input % kQuad == 0 && is_aligned<kQuad>(to);
 #pragma unroll
-    for (auto& quad : sums[row]) maps.finish.scale_and_make_leaky(quad);
+    for (auto& quad : sums[row])
+#pragma unroll
+      for (float& sum : quad) sum *= maps.finish.scale;
+    maps.finish.make_leaky(sums[row]);
     const auto store_all = [&](auto store) {
 #pragma unroll
       for (int v = 0; v < B::kShifts; ++v)

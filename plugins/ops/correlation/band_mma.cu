@@ -58,10 +58,10 @@ __device__ __forceinline__ void multiply_adjacent(const B& band, int j, int x, b
           multiply_add<T>(sums[run][pair][tile], a, b[run + tile]);
       }
   });
+  band.maps.finish.make_leaky(sums);
   for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
-    float result[] = {sums[run][r / 2][tile][cell]};
-    band.maps.finish.scale_and_make_leaky(result);
-    sorted[v].rows[r][run * kTile + pixel] = T(result[0]);
+    sorted[v].rows[r][run * kTile + pixel] =
+        T(sums[run][r / 2][tile][cell] * band.maps.finish.scale);
   });
 }
 
@@ -96,10 +96,11 @@ __device__ __forceinline__ void multiply_by_parity(const B& band, int j, int x, 
         }
       }
   });
+  band.maps.finish.make_leaky(sums);
   for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
     const auto& parities = sums[run][r / 2][tile];
-    float pair[] = {parities[0][cell], parities[1][cell]};
-    band.maps.finish.scale_and_make_leaky(pair);
+    const float pair[] = {parities[0][cell] * band.maps.finish.scale,
+                          parities[1][cell] * band.maps.finish.scale};
     reinterpret_cast<unsigned*>(sorted[v].rows[r])[run * kTile + pixel] = pack<2, T>(pair);
   });
 }

@@ -85,6 +85,7 @@ struct Plain : Geometry {
 };
 
 extern const Kernel kCpuRows, kCudaSliding, kCudaSplitChannels, kCudaBandMma, kCudaParityMma,
-    kCudaBandFma, kCudaScanline, kCudaPlain;
+    kCudaBandFma, kCudaScanline, kCudaLatticeSliding, kCudaSmallLattice, kCudaLatticeMma,
+    kCudaLatticeFma, kCudaLatticeRuns, kCudaPlain;
 
 }  // namespace trt_plugins::correlation

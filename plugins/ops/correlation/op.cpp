@@ -91,7 +91,9 @@ std::vector<Op> describe() {
       .geometry = geometry,
       .cpu = {&kCpuRows, &kCpuTransposed, &kPlainCpu<Plain>},
       .cuda = CUDA_KERNELS(&kCudaSliding, &kCudaSplitChannels, &kCudaBandMma, &kCudaParityMma,
-                           &kCudaBandFma, &kCudaScanline, &kCudaTransposed, &kCudaPlain)};
+                           &kCudaBandFma, &kCudaScanline, &kCudaLatticeSliding, &kCudaSmallLattice,
+                           &kCudaLatticeMma, &kCudaLatticeFma, &kCudaLatticeRuns, &kCudaTransposed,
+                           &kCudaPlain)};
   return {forward,
           gradient_of(forward, "CorrelationAGradient", gradient_rule<shape_rule, 0>, Role::Features,
                       {&kPlainCpu<GradientOfA>}, CUDA_KERNELS(&kCudaQuadsOfA, &kCudaGradientOfA)),

@@ -73,7 +73,7 @@ struct TradingWriter {
   }
 };
 
-template <class T, class Writer>
+template <class T, class Writer, bool kLeaky>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     slide_left(const __grid_constant__ QuadMaps maps) {
   using Packed = Quad<T>[kChannels];
@@ -112,13 +112,13 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
 #pragma unroll
       for (int c = 0; c < kChannels; ++c)
         sums[shift][i] += a[c][i] * (i < shift ? left : right)[c][(i - shift + kQuad) % kQuad];
+      sums[shift][i] *= maps.finish.scale;
     }
+    if constexpr (kLeaky) maps.finish.make_each_leaky(sums);
     load(maps.b, column -= kQuad, next);
 #pragma unroll
-    for (auto& quad : sums) {
-      maps.finish.scale_and_make_leaky(quad);
+    for (const auto& quad : sums)
       writer.write_next(pack<kQuad, T>(quad), within(v++, maps.x.shifts));
-    }
   };
   while (v < maps.x.shifts) {
     step(even, odd);
@@ -137,8 +137,11 @@ void run(const Call& call) {
   const int64_t items = maps.slabs * maps.y.input * (maps.pitch / kQuad);
   with_feature_type(call, [&]<class T>(T) {
     const bool aligned = maps.pitch == maps.x.input && call.outputs[0].aligned(sizeof(Quad<T>));
-    launch(aligned ? slide_left<T, AlignedWriter<T>> : slide_left<T, TradingWriter<T>>, call,
-           {ceil_div(items, kThreads), kThreads}, maps);
+    with_constant<0, 1>(maps.finish.slope != 1, [&]<int kLeaky>(Constant<kLeaky>) {
+      launch(aligned ? slide_left<T, AlignedWriter<T>, kLeaky>
+                     : slide_left<T, TradingWriter<T>, kLeaky>,
+             call, {ceil_div(items, kThreads), kThreads}, maps);
+    });
   });
 }
 
