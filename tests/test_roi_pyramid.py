@@ -33,6 +33,15 @@ def test_samples_on_the_edges_match_torchvision(aligned, samples, device):
         assert_matches(actual, expected)
 
 
+@pytest.mark.parametrize("channels", [261, 272])
+def test_more_channels_and_bins_than_one_block_takes(channels, device, dtype):
+    x, corners = torch.randn(2, channels, 16, 19).to(dtype), 20 * torch.rand(5, 2, 2)
+    boxes = torch.cat([torch.arange(5)[:, None] % 2, corners.amin(1), corners.amax(1)], 1)
+    expected = torchvision.ops.roi_align(x.float(), boxes, (13, 11), 1, 2, True)
+    for actual in in_every_kernel(lambda: ops.roi_align(x, boxes, (13, 11), 1, 2), device):
+        assert_matches(actual, expected, dtype)
+
+
 def test_a_threshold_is_the_least_area_of_its_level(device):
     maps = [torch.full((1, 8, 2, 2), float(level)) for level in range(3)]
     widths = torch.tensor([1, 3.9999998, 4, 15.999999, 16, 17])
