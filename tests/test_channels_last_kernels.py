@@ -104,19 +104,22 @@ def test_roi_pool(channels, bins, dtype):
         ((4, 64, 60, 61), 4, 2, 1),
         ((2, 20, 16, 17), 16, 8, 4),
         ((2, 33, 19, 23), 5, 2, 2),
+        ((2, 33, 70, 23), 3, 2, 1),
         ((1, 6, 700), 12, 2, 5),
         ((2, 16, 5, 6, 7), 3, 2, 1),
     ],
 )
 def test_depthwise_deconvolution(shape, kernel, stride, pad, dtype):
     call = convolution("Deconv", dtype, shape, shape[1], kernel, stride, pad, group=shape[1])
-    check(call, "depthwise_channels", dtype)
+    walks = len(shape) == 4 and kernel <= 2 * stride
+    check(call, "depthwise_walk" if walks else "depthwise_channels", dtype)
 
 
 @pytest.mark.parametrize(
     ("shape", "outputs", "kernel", "stride", "pad"),
     [
         ((2, 277, 14, 33), 2, 4, 2, 1),
+        ((9, 165, 30, 47), 2, 4, 2, 1),
         ((1, 2, 28, 64), 2, 4, 2, 1),
         ((3, 56, 90, 161), 1, 9, 3, 3),
         ((1, 130, 7, 15), 3, 3, 2, 0),

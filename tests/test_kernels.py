@@ -143,19 +143,25 @@ def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
         ("Deconv", "flat"),
         ("Deconv", "blocks_mma"),
         ("Deconv", "few_outputs_mma"),
+        ("Deconv", "overlap_add_mma"),
+        ("Deconv", "gathered_mma"),
         ("ConvND", "flat"),
+        ("ConvND", "gathered_mma"),
     ],
 )
 def test_tf32_is_used_when_allowed(op, kernel):
     if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
         pytest.skip("needs Ampere")
     worst = 0
-    for call, _ in applicable_calls(
-        op, "cuda", kernel, "row_major", torch.float32, 30, allow_tf32=1
+    order = (
+        "channels_last" if kernel in native.op_table()[op].channels_last_kernels else "row_major"
+    )
+    for call, layout in applicable_calls(
+        op, "cuda", kernel, order, torch.float32, 30, allow_tf32=1
     ):
         (expected,), (actual,) = (
             nodes.run_guarded(call, "plain"),
-            nodes.run_guarded(call.to("cuda"), kernel),
+            nodes.run_guarded(call.to("cuda"), kernel, layout=layout),
         )
         assert_matches(actual, expected, torch.float16, note=str(call))
         worst = max(worst, (actual.cpu() - expected).abs().max() / expected.abs().max())

@@ -7,7 +7,7 @@ namespace trt_plugins::deconv {
 template <class T>
 using Plain = PlainConvolution<T, true>;
 
-extern const Kernel kCudaDepthwise, kCudaBlocksMma, kCudaFewOutputsMma, kCudaDepthwiseChannels,
-    kCudaOverlapAddMma, kCudaPlain;
+extern const Kernel kCudaDepthwise, kCudaBlocksMma, kCudaFewOutputsMma, kCudaDepthwiseWalk,
+    kCudaDepthwiseChannels, kCudaOverlapAddMma, kCudaPlain;
 
 }  // namespace trt_plugins::deconv

@@ -57,8 +57,8 @@ std::vector<Op> describe() {
            .geometry = geometry,
            .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
            .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma, &kFlatCuda,
-                                &kCudaDepthwiseChannels, &kCudaOverlapAddMma, &kGatheredCuda,
-                                &kCudaTransposed, &kCudaPlain)}};
+                                &kCudaDepthwiseWalk, &kCudaDepthwiseChannels, &kCudaOverlapAddMma,
+                                &kGatheredCuda, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::deconv

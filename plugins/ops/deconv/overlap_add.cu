@@ -1,7 +1,8 @@
 // A channels-last deconvolution with few outputs, in one launch. The weight already is a matrix:
 //
-//   products[pixel, output channel x tap] = Σ x[pixel, channel] * weight[channel, output channel x
-//   tap]
+//   products[pixel, column] = Σ x[pixel, channel] * weight[channel, column]
+//
+// with a column for each tap of each output channel.
 //
 // A block keeps it in shared memory. Each of its teams multiplies tiles of pixels straight from
 // global memory, and adds up the products that land on each output. Teams share the weight because
@@ -10,187 +11,12 @@
 // Pixels may start anywhere in a 16-byte chunk, but every eighth one starts at the same place. So a
 // warp takes every eighth pixel, loads aligned chunks, and moves the weight's rows to match.
 #include "ops/common/barrier.cuh"
-#include "ops/common/channel_runs.cuh"
-#include "ops/common/tiles.cuh"
-#include "ops/deconv/deconv.h"
+#include "ops/deconv/overlap_add_product.cuh"
 
 namespace trt_plugins::deconv {
 namespace {
 
-constexpr int kWarps = 8, kTeamThreads = kWarps * kWarp, kMostTeams = 3;
-constexpr int kTileHeight = kTileLines, kTileWidth = 2 * kWarps;
-[[maybe_unused]] constexpr int kPixels = kTileHeight * kTileWidth;
-// In floats, between the products of adjacent rows of pixels and of adjacent columns of the weight.
-// With these a warp's accesses share no bank.
-[[maybe_unused]] constexpr int kRowPitch = kTileWidth + 1, kColumnPitch = 140;
-// Per output and axis.
-constexpr int kMostTaps = 4;
-// The weight's columns are the rows of the products, and are taken in whole groups of tiles.
-constexpr int kTileColumns = 2 * kTileLines, kTilesPerGroup = 2, kMostGroups = 3;
-constexpr int kGroupColumns = kTilesPerGroup * kTileColumns;
-
-// Lanes read rows of the staged weight that lie a chunk of channels apart. With these gaps, they
-// share no bank.
-HOST_DEVICE constexpr int row_offset(int row, int groups, int element_size) {
-  const int row_bytes = groups * kGroupColumns * element_size + (element_size == 2 ? 16 : 0);
-  return row * row_bytes + row / (16 / element_size) * 32;
-}
-
-// Pixel p gives the outputs from p * stride - pad on, with the `halo` pixels before it.
-struct TileAxis : Axis {
-  int halo, first, advance;
-  Divisor tiles;
-
-  TileAxis(const Axis& axis, int tile_size)
-      : Axis(axis),
-        halo((kernel - 1) / stride),
-        first(pad / stride - halo),
-        advance(tile_size - halo),
-        tiles(ceil_div((output - 1 + pad) / stride + 1 - pad / stride, advance)) {}
-};
-
-struct Plan {
-  TileAxis y, x;
-  Divisor stride_y;
-  Epilogue epilogue;
-  int in_channels, out_channels, x_pitch, y_pitch, x_count;
-  int tiles, columns, groups;
-  // A step is a chunk of each pixel for each of the lanes that share it.
-  int steps;
-  // The staged weight has zeros before its first row and after its last.
-  int weight_rows, weight_bytes, product_bytes, teams;
-  bool has_partial_chunks;
-  // Per row, the chunks if they are aligned, else the elements.
-  bool has_weight_chunks;
-  Divisor weight_pieces = 1;
-
-  Plan(const Call& call, const Convolution& shape)
-      : y(shape.window.y(), kTileHeight),
-        x(shape.window.x(), kTileWidth),
-        stride_y(y.stride),
-        epilogue(shape.epilogue),
-        in_channels(shape.in_channels),
-        out_channels(shape.out_channels),
-        x_pitch(call.inputs[0].pitch()),
-        y_pitch(call.outputs[0].pitch()),
-        x_count(call.inputs[0].stored_count()),
-        tiles(shape.batch * y.tiles.value * x.tiles.value),
-        columns(call.inputs[1].count(1)),
-        groups(ceil_div(columns, kGroupColumns)) {
-    const int size = size_of(call.type()), per_vector = 16 / size;
-    const int most_shift = x_pitch % per_vector ? per_vector - 1 : 0;
-    has_partial_chunks = most_shift > 0 || in_channels % per_vector != 0;
-    steps = ceil_div(in_channels + most_shift, kLanesPerLine * per_vector);
-    weight_rows = (steps * kLanesPerLine + 1) * per_vector;
-    weight_bytes = row_offset(weight_rows, groups, size);
-    product_bytes = columns * kColumnPitch * sizeof(float);
-    teams =
-        clamp((int(device_limits().shared_bytes) - fixed_bytes()) / product_bytes, 0, kMostTeams);
-    has_weight_chunks = columns % per_vector == 0 && call.inputs[1].aligned(16);
-    weight_pieces = has_weight_chunks ? columns / per_vector : columns;
-  }
-
-  // The weight is followed by x's last chunk, and by each team's products.
-  HOST_DEVICE int fixed_bytes() const { return weight_bytes + sizeof(uint4); }
-};
-
-template <class T, int kGroups>
-__device__ __forceinline__ void stage_weight(const Plan& plan, const T* weight, char* staged) {
-  constexpr int kCount = kPerVector<T>;
-  const auto for_each_piece = [&](int piece_size, auto copy) {
-#pragma unroll 4
-    for (int at = threadIdx.x; at < plan.weight_rows * plan.weight_pieces.value; at += blockDim.x) {
-      int row = at;
-      const int column = take(row, plan.weight_pieces) * piece_size, channel = row - kCount;
-      copy(reinterpret_cast<T*>(staged + row_offset(row, kGroups, sizeof(T))) + column,
-           weight + (channel * plan.columns + column), within(channel, plan.in_channels));
-    }
-  };
-  if (plan.has_weight_chunks)
-    for_each_piece(kCount,
-                   [](T* to, const T* from, bool exists) { copy_async<16>(to, from, exists); });
-  else
-    for_each_piece(1,
-                   [](T* to, const T* from, bool exists) { *to = exists ? __ldg(from) : T(0.0f); });
-  commit_copies();
-}
-
-// A lane's view of the staged weight, for pixels that start `shift` elements into a chunk.
-template <class T, int kGroups>
-struct WeightReader {
-  static constexpr int kCount = kPerVector<T>;
-  const char* rows[sizeof(T) == 2 ? 2 : 4];
-  static constexpr int kStepBytes = row_offset(kLanesPerLine * kCount, kGroups, sizeof(T));
-
-  __device__ WeightReader(const char* staged, int shift) {
-    const auto row_of = [&](int chunk, int element) {
-      return staged + row_offset((chunk + 1) * kCount + element - shift, kGroups, sizeof(T));
-    };
-    if constexpr (sizeof(T) == 2) {
-      // A matrix holds one word of the four chunks, in half of a tile's columns.
-      const int matrix = lane_number() / 8, line = lane_number() % 8;
-#pragma unroll
-      for (int part = 0; part < 2; ++part)
-        rows[part] = row_of(line / 2, 2 * (2 * part + matrix / 2) + line % 2) +
-                     matrix % 2 * sizeof(T[kTileLines]);
-    } else {
-#pragma unroll
-      for (int element = 0; element < 4; ++element)
-        rows[element] = row_of(place_in_line(), element) + own_line() * sizeof(T);
-    }
-  }
-
-  // One of the two parts of a step, with its depth in the order of ColumnTile::from_chunks.
-  __device__ RowTile load(int step, int part, int tile) const {
-    const int offset = step * kStepBytes + tile * sizeof(T[kTileColumns]);
-    RowTile result;
-    if constexpr (sizeof(T) == 2) {
-      load_matrices<true>(rows[part] + offset, result.words);
-    } else {
-#pragma unroll
-      for (int at = 0; at < 4; ++at)
-        result.words[at] = round_to_tf32(reinterpret_cast<const unsigned*>(
-            rows[2 * part + at / 2] + offset)[at % 2 * kTileLines]);
-    }
-    return result;
-  }
-};
-
-// A lane's chunks of one pixel. A pixel outside the map is all zeros.
-template <class T>
-struct PixelReader {
-  static constexpr int kCount = kPerVector<T>, kStep = kLanesPerLine * kCount;
-  const T* first;
-  // Of the first chunk's first element, which may belong to the pixel before.
-  int channel;
-  // Chunks that start before these channels are part of the pixel, and lie wholly inside x.
-  int real_end, safe_end;
-
-  __device__ PixelReader(const Plan& plan, const T* x, int pixel, bool inside, int shift)
-      : channel(place_in_line() * kCount - shift) {
-    const int start = inside ? pixel * plan.x_pitch : 0;
-    first = x + (start + channel);
-    real_end = inside ? plan.in_channels : -kCount;
-    safe_end = min(real_end, plan.x_count - start - kCount + 1);
-  }
-
-  __device__ uint4 load(int step) const {
-    return channel + step * kStep < safe_end ? load_channels<kCount>(first + step * kStep)
-                                             : uint4{};
-  }
-
-  // Clears what a loaded chunk holds of other pixels and of padding. The chunk that overhangs x was
-  // not loaded, and is taken from `last_chunk`.
-  __device__ uint4 trimmed(uint4 chunk, int step, const uint4* last_chunk) const {
-    const int begin = channel + step * kStep;
-    if (begin >= real_end) return chunk;
-    if (begin >= safe_end) chunk = *last_chunk;
-    auto elements = bits_as<std::array<Word<sizeof(T)>, kCount>>(chunk);
-#pragma unroll
-    for (int c = 0; c < kCount; ++c) elements[c] = within(begin + c, real_end) ? elements[c] : 0;
-    return bits_as<uint4>(elements);
-  }
-};
+using namespace overlap_add;
 
 struct Corner {
   int sample, top, left;
@@ -236,42 +62,6 @@ __device__ __forceinline__ void add_products(const Plan& plan, const Convolution
 #pragma unroll 1
       for (int padding = plan.out_channels; padding < plan.y_pitch; ++padding)
         to[padding] = T(0.0f);
-    }
-  }
-}
-
-template <class T, int kGroups, int kTiles>
-__device__ __forceinline__ void multiply(const Plan& plan, const PixelReader<T> (&pixels)[2],
-                                         const WeightReader<T, kGroups>& weight,
-                                         const uint4* last_chunk, SumTile (&sums)[kTiles][2]) {
-  // As many steps are loaded at once as the sums leave registers for.
-  constexpr int kBatch = kGroups == 1 ? 4 : 2;
-#pragma unroll 1
-  for (int first = 0; first < plan.steps; first += kBatch) {
-    uint4 chunks[kBatch][2];
-#pragma unroll
-    for (int at = 0; at < 2 * kBatch; ++at)
-      chunks[at / 2][at % 2] = pixels[at % 2].load(first + at / 2);
-#pragma unroll
-    for (int at = 0; at < kBatch; ++at) {
-      const int step = first + at;
-      if (step >= plan.steps) break;
-      // Only a pixel's first and last chunk may be partial, and the latter is in one of two steps.
-      if (plan.has_partial_chunks && (step == 0 || step + 2 >= plan.steps)) {
-        chunks[at][0] = pixels[0].trimmed(chunks[at][0], step, last_chunk);
-        chunks[at][1] = pixels[1].trimmed(chunks[at][1], step, last_chunk);
-      }
-      ColumnTile columns[2][2];
-      ColumnTile::from_chunks(as_operand<T>(chunks[at][0]), columns[0]);
-      ColumnTile::from_chunks(as_operand<T>(chunks[at][1]), columns[1]);
-#pragma unroll
-      for (int part = 0; part < 2; ++part)
-#pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile) {
-          const RowTile rows = weight.load(step, part, tile);
-          sums[tile][0].template add_product<T>(rows, columns[0][part]);
-          sums[tile][1].template add_product<T>(rows, columns[1][part]);
-        }
     }
   }
 }
@@ -323,46 +113,86 @@ struct Tile : Corner {
   }
 };
 
+// Adds the other teams' products of a shared tile to the first team's.
+[[maybe_unused]] __device__ void merge_products(const Plan& plan, float* products) {
+  const int count = plan.columns * kColumnPitch;
+  __syncthreads();
+#pragma unroll 1
+  for (int at = threadIdx.x; at < count; at += blockDim.x) {
+    float sum = products[at];
+#pragma unroll
+    for (int team = 1; team < kMostTeams; ++team)
+      if (team < plan.teams) sum += products[team * count + at];
+    products[at] = sum;
+  }
+  __syncthreads();
+}
+
+template <class T>
+__device__ __forceinline__ void write_outputs(const Plan& plan,
+                                              const ConvolutionBuffers<T>& buffers, Corner corner,
+                                              const float* products) {
+  const auto has_taps = [&](int taps) {
+    return plan.y.kernel == taps * plan.y.stride && plan.x.kernel == taps * plan.x.stride;
+  };
+  if (has_taps(2))
+    add_products<2, true>(plan, buffers, corner, products);
+  else if (has_taps(3))
+    add_products<3, true>(plan, buffers, corner, products);
+  else if (max(plan.y.halo, plan.x.halo) < 2)
+    add_products<2, false>(plan, buffers, corner, products);
+  else
+    add_products<kMostTaps, false>(plan, buffers, corner, products);
+}
+
 template <class T, int kGroups>
-__global__ void __launch_bounds__(kMostTeams* kTeamThreads, 1)
-    overlap_add(const __grid_constant__ Plan plan,
-                const __grid_constant__ ConvolutionBuffers<T> buffers) {
+__global__ void __launch_bounds__(most_teams(kGroups, sizeof(T)) * kTeamThreads, 1)
+    deconvolve(const __grid_constant__ Plan plan,
+               const __grid_constant__ ConvolutionBuffers<T> buffers) {
   if constexpr (kHasAmpere) {
-    constexpr int kTiles = kGroups * kTilesPerGroup;
-    const int team = threadIdx.x / kTeamThreads, first_tile = team * gridDim.x + blockIdx.x;
+    const int team = __shfl_sync(kWholeWarp, threadIdx.x / kTeamThreads, 0);
+    const int first_step = plan.shares_tiles ? team * plan.steps_per_team : 0;
+    const int end_step = min(first_step + plan.steps_per_team, plan.steps);
     char* staged = dynamic_shared<char>();
     uint4* last_chunk = reinterpret_cast<uint4*>(staged + plan.weight_bytes);
-    float* products =
-        reinterpret_cast<float*>(staged + plan.fixed_bytes() + team * plan.product_bytes);
+    const auto products_of = [&](int owner) {
+      return reinterpret_cast<float*>(staged + plan.fixed_bytes() + owner * plan.product_bytes);
+    };
+
+    int number = blockIdx.x + (plan.shares_tiles ? 0 : team * gridDim.x);
+    PixelStream<T, kGroups> stream;
+    const auto start_tile = [&] {
+      if (number >= plan.tiles) return;
+      const Tile<T> tile(plan, number);
+      stream.pixels[0] = tile.reader(plan, buffers.x, 0);
+      stream.pixels[1] = tile.reader(plan, buffers.x, 1);
+      stream.start(first_step);
+    };
+    start_tile();
     stage_weight<T, kGroups>(plan, buffers.weight, staged);
     if (const int overhang = plan.x_count % kPerVector<T>; threadIdx.x < overhang)
       reinterpret_cast<T*>(last_chunk)[threadIdx.x] =
           buffers.x[plan.x_count - overhang + threadIdx.x];
-    const WeightReader<T, kGroups> weight(staged, Tile<T>::shift(plan));
     await_copies<0>();
     __syncthreads();
+    if constexpr (std::is_same_v<T, float>) round_weight(plan, staged);
+    const WeightReader<T, kGroups> weight(staged, Tile<T>::shift(plan));
 
-#pragma unroll 1
-    for (int number = first_tile; number < plan.tiles; number += plan.teams * gridDim.x) {
+    while (number < plan.tiles) {
+      SumTile sums[kGroups * kTilesPerGroup][2];
+      stream.multiply(plan, first_step, end_step, weight, last_chunk, sums);
       const Tile<T> tile(plan, number);
-      SumTile sums[kTiles][2];
-      multiply(plan, {tile.reader(plan, buffers.x, 0), tile.reader(plan, buffers.x, 1)}, weight,
-               last_chunk, sums);
-
       synchronize_team<kTeamThreads>(team);
-      tile.store(plan, sums, products);
-      synchronize_team<kTeamThreads>(team);
-      const auto has_taps = [&](int taps) {
-        return plan.y.kernel == taps * plan.y.stride && plan.x.kernel == taps * plan.x.stride;
-      };
-      if (has_taps(2))
-        add_products<2, true>(plan, buffers, tile, products);
-      else if (has_taps(3))
-        add_products<3, true>(plan, buffers, tile, products);
-      else if (max(plan.y.halo, plan.x.halo) < 2)
-        add_products<2, false>(plan, buffers, tile, products);
-      else
-        add_products<kMostTaps, false>(plan, buffers, tile, products);
+      tile.store(plan, sums, products_of(team));
+      if (plan.shares_tiles) {
+        merge_products(plan, products_of(0));
+        if (team > 0) return;
+      } else {
+        synchronize_team<kTeamThreads>(team);
+      }
+      number += plan.teams * gridDim.x;
+      start_tile();
+      write_outputs(plan, buffers, tile, products_of(team));
     }
   }
 }
@@ -390,7 +220,7 @@ void run(const Call& call) {
                   size_t(plan.fixed_bytes() + plan.teams * plan.product_bytes)};
   with_feature_type(call, [&]<class T>(T) {
     with_constant<1, 2, kMostGroups>(plan.groups, [&]<int kGroups>(Constant<kGroups>) {
-      launch(overlap_add<T, kGroups>, call, grid, plan, ConvolutionBuffers<T>(call));
+      launch(deconvolve<T, kGroups>, call, grid, plan, ConvolutionBuffers<T>(call));
     });
   });
 }
