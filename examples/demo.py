@@ -12,13 +12,13 @@ import onnxruntime
 import skimage
 import torch
 from matplotlib.patches import Rectangle
-from PIL import Image, ImageOps
 from torch.nn import functional
 
 import trt_plugins
 from models.stereo import StereoNet
 from trt_plugins import PluginError, files
 from trt_plugins.errors import first_line
+from trt_plugins.images import read_image
 from trt_plugins.runtime import runtimes
 
 # Things in the motorcycle picture, as shares of its width and height.
@@ -32,22 +32,6 @@ BOXES = np.array(
     ]
 )
 BAD_PIXELS = 2
-
-
-def read_image(path: Path) -> np.ndarray:
-    """Upright RGB from 0 to 255. A grey image of 16 bits keeps its finer steps as fractions."""
-    try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise PluginError(f"cannot read {path}: {first_line(error)}") from None
-    if image.mode == "F":
-        raise PluginError(f"cannot read {path}: it has floats, expected 8 or 16 bits a channel")
-    if image.mode.startswith("I"):
-        # Pillow's own conversion would clip these values at 255.
-        grey = np.asarray(image).astype(np.float32) / 257
-        return np.stack([grey] * 3, axis=-1)
-    return np.asarray(image.convert("RGBA").convert("RGB"))
 
 
 def load_pair(paths: list[Path]) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

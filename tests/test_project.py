@@ -20,8 +20,9 @@ MAY_USE = {
     "compat": {"ops", "nn"},
     "capture": {"compat", "ops"},
     "onnx": set(),
-    "onnx/export.py": {"exporting", "ops"},
-    "exporting": {"capture", "ops", "onnx", "runtime"},
+    "detection": {"checkpoints", "compat", "ops", "onnx.graphs"},
+    "onnx/export.py": {"detection", "exporting", "ops"},
+    "exporting": {"capture", "detection", "ops", "onnx", "runtime"},
     "runtime": {
         "onnx.builder",
         "onnx.graphs",

@@ -12,6 +12,7 @@ from trt_plugins.native import library_path
 if TYPE_CHECKING:
     from trt_plugins import capture, compat, nn, ops
     from trt_plugins.capture import accelerate
+    from trt_plugins.detection.families import detector
     from trt_plugins.onnx.convert import convert
     from trt_plugins.onnx.export import export
     from trt_plugins.runtime.engine import build_engine, load_engine
@@ -26,6 +27,7 @@ __all__ = [
     "capture",
     "compat",
     "convert",
+    "detector",
     "export",
     "library_path",
     "load_engine",
@@ -40,6 +42,7 @@ _FUNCTIONS = {
     "accelerate": "capture",
     "build_engine": "runtime.engine",
     "convert": "onnx.convert",
+    "detector": "detection.families",
     "export": "onnx.export",
     "load_engine": "runtime.engine",
     "load_onnx": "runtime.onnx_model",
@@ -50,7 +53,7 @@ _FUNCTIONS = {
 def __getattr__(name: str) -> Any:
     from trt_plugins.errors import import_extra
 
-    if name in (*_TORCH_MODULES, "accelerate", "export"):
+    if name in (*_TORCH_MODULES, "accelerate", "detector", "export"):
         import_extra("torch")
     if name in _TORCH_MODULES:
         return importlib.import_module(f"{__name__}.{name}")

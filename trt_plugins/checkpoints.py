@@ -33,7 +33,7 @@ def load_weights(model: torch.nn.Module, path: PathLike) -> str:
     wanted = set(model.state_dict())
     choices = [
         (entry, renamed)
-        for entry, state in _state_dicts(_read(path))
+        for entry, state in state_dicts(read(path))
         for renamed in _renamings(state, wanted)
     ]
     if not choices:
@@ -46,13 +46,23 @@ def load_weights(model: torch.nn.Module, path: PathLike) -> str:
     return entry
 
 
-def _read(path: PathLike) -> Any:
+class _Skipped:
+    """Takes the place of a training log, and of the lookups of methods that MMEngine saves in one."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+
+def read(path: PathLike) -> Any:
+    """All that a checkpoint holds. Raises a PluginError if reading it could run code."""
     # Beside the weights, people save their command line and scores from NumPy.
     harmless: list[Any] = [argparse.Namespace, pathlib.PosixPath, np.ndarray, np.dtype]
     harmless += [type(np.dtype(code)) for code in "?bBhilefd"]
     for rebuild in (np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]):
         name = getattr(rebuild, "__name__", "")
         harmless += [(rebuild, f"numpy.{core}.multiarray.{name}") for core in ("core", "_core")]
+    skipped = ("mmengine.logging.history_buffer.HistoryBuffer", "builtins.getattr")
+    harmless += [(_Skipped, name) for name in skipped]
     try:
         with torch.serialization.safe_globals(harmless):
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -66,16 +76,14 @@ def _read(path: PathLike) -> Any:
         raise PluginError(f"cannot load {path}: it is not a checkpoint, or is damaged") from None
 
 
-def _state_dicts(
-    saved: Any, place: tuple[str, ...] = ()
-) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def state_dicts(saved: Any, place: tuple[str, ...] = ()) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Every dict in the checkpoint that has named tensors, the likeliest first."""
     if not isinstance(saved, Mapping) or len(place) > _DEEPEST_NESTING:
         return
     if any(map(torch.is_tensor, saved.values())) and all(isinstance(key, str) for key in saved):
         yield ".".join(place), saved
     for key in dict.fromkeys([*_USUAL_ENTRIES, *saved]):
-        yield from _state_dicts(saved.get(key), (*place, str(key)))
+        yield from state_dicts(saved.get(key), (*place, str(key)))
 
 
 def _unwrapped(name: str) -> str:

@@ -2,6 +2,7 @@ import importlib
 from typing import Any
 
 _EXTRAS = {
+    "PIL": "[photos]",
     "onnxruntime": "[cpu] or [cuda]",
     "onnxscript": "[export]",
     "tensorrt": "[tensorrt]",

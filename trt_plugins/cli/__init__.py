@@ -5,7 +5,17 @@ import sys
 from collections.abc import Sequence
 
 from trt_plugins import __version__
-from trt_plugins.cli import bench, build, convert, doctor, export, path, verify
+from trt_plugins.cli import (
+    bench,
+    build,
+    convert,
+    detect,
+    doctor,
+    export,
+    export_detector,
+    path,
+    verify,
+)
 from trt_plugins.errors import PluginError, first_line
 
 
@@ -16,9 +26,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (export, convert, build, verify, bench, doctor, path):
+    for module in (export, export_detector, convert, build, detect, verify, bench, doctor, path):
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+            module.__name__.rpartition(".")[2].replace("_", "-"),
+            help=module.__doc__,
+            description=module.__doc__,
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)

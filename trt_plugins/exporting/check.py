@@ -17,12 +17,12 @@ from trt_plugins.onnx.report import Report
 from trt_plugins.runtime.session import CPU, ort_session
 
 # An error below this share of an output's largest value is the type's own rounding.
-_PRECISION = {"float32": 5e-5, "float16": 4e-3, "bfloat16": 3e-2}
+PRECISION = {"float32": 5e-5, "float16": 4e-3, "bfloat16": 3e-2}
 # Beyond that, a file may be this many times as far off as the model is under its own rounding.
-_ROOM = 4
+ROOM = 4
 _NOISY_RUNS = 2
 # If rounding alone moves an output by this share, comparing it shows nothing.
-_UNSTABLE = 0.2
+UNSTABLE = 0.2
 # Load errors that speak of this ONNX Runtime, not of the file.
 _LIMITS_OF_THE_RUNTIME = ("NOT_IMPLEMENTED", "IR version", "under development", "official released")
 
@@ -147,7 +147,20 @@ class Check:
             report.departures.append(f"the file departs from the model on {description}: {message}")
             return
         report.checked_on.append(description)
-        noisy = functools.cache(lambda: list(self._noisy_runs(call, len(actual))))
+        report.departures += [
+            f"output '{name}' departs from the model's on {description}: it {departure}"
+            for name, departure in self._departures(actual, expected, call, is_example)
+        ]
+
+    def _departures(
+        self,
+        actual: dict[str, np.ndarray],
+        expected: list[np.ndarray],
+        call: Call,
+        is_example: bool,
+    ) -> list[tuple[str, str]]:
+        """The name of each output that departs, and how it does."""
+        noisy, found = functools.cache(lambda: list(self._noisy_runs(call, len(actual)))), []
         for at, ((name, got), wanted) in enumerate(zip(actual.items(), expected, strict=True)):
             departure = self._departure(
                 name, got, wanted, lambda at=at: [run[at] for run in noisy()]
@@ -160,14 +173,13 @@ class Check:
             ):
                 raise PluginError(f"output '{name}' of the file {departure}")
             if departure:
-                report.departures.append(
-                    f"output '{name}' departs from the model's on {description}: it {departure}"
-                )
+                found.append((name, departure))
+        return found
 
     def _departure(self, name: str, got: np.ndarray, wanted: np.ndarray, noisy: Any) -> str | None:
         """How an output differs by more than rounding explains, if it does."""
         errors, sizes = _errors(got, wanted), _sizes(wanted)
-        share = _PRECISION[self._precision] if wanted.dtype.kind == "f" else 0
+        share = PRECISION[self._precision] if wanted.dtype.kind == "f" else 0
         if got.shape == wanted.shape and errors[0] == 0 and not np.isfinite(wanted).any():
             self._not_compared[name] = "it has no finite value" if wanted.size else "it is empty"
             return None
@@ -175,12 +187,12 @@ class Check:
         allowed = [share * sizes[0]] * 2
         if errors[0] > allowed[0]:
             own = np.max([_errors(run, wanted) for run in noisy()] or [(0, 0)], axis=0)
-            if own[1] > _UNSTABLE * sizes[1] and (np.isfinite(errors[0]) or np.isinf(own[0])):
+            if own[1] > UNSTABLE * sizes[1] and (np.isfinite(errors[0]) or np.isinf(own[0])):
                 self._not_compared[name] = (
                     "the model's own rounding or randomness changes it as much"
                 )
                 return None
-            allowed = [max(allowed[0], _ROOM * error) for error in own]
+            allowed = [max(allowed[0], ROOM * error) for error in own]
         self._compared.add(name)
         if got.shape != wanted.shape:
             return f"has shape {list(got.shape)}, but the model's {list(wanted.shape)}"

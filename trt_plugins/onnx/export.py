@@ -10,8 +10,9 @@ import onnx_ir as ir
 import torch
 
 from trt_plugins import deconv_policy, files
+from trt_plugins.detection.base import Detector
 from trt_plugins.errors import PluginError, first_line
-from trt_plugins.exporting import inputs, ranges
+from trt_plugins.exporting import detections, inputs, ranges
 from trt_plugins.exporting.check import Check
 from trt_plugins.exporting.subject import Call, Subject
 from trt_plugins.onnx import convert, graphs, half, inference, storage
@@ -125,10 +126,14 @@ def export(
         options.pop("external_data", False),
     )
     subject, report = Subject(model), Report(str(path))
+    detector = subject.module if isinstance(subject.module, Detector) else None
+    if detector:
+        options.setdefault("output_names", detector.output_names)
     sources = files.source_files([model, *(type(module) for module in subject.module.modules())])
 
     with files.replacing(path, inputs=sources) as draft:
-        expected = subject.run(call)
+        with detections.pointing_to_detector(subject.module):
+            expected = subject.run(call)
         # The graph points to the model's weights, so it is written before they are restored.
         with subject.prepared():
             traced, call = subject.trace(call, options)
@@ -139,8 +144,10 @@ def export(
                 measure = functools.partial(_measure_ranges, call=call, report=report)
                 half.to_half(traced, _HALF_TYPES[dtype], measure)
             convert.rewrite(traced, report, portable, deconv, bool(allows_tf32()))
+            if detector:
+                traced.metadata_props.update(detector.description.as_metadata())
             storage.write_model(traced, draft, external_data)
-        checker = Check(subject, traced, report)
+        checker = (detections.DetectionCheck if detector else Check)(subject, traced, report)
         if not check:
             report.unchecked = "check is False"
         elif checker.load(draft):

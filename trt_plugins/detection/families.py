@@ -1,0 +1,31 @@
+"""Chooses the adapter for a model."""
+
+from torch import nn
+
+from trt_plugins.detection import known
+from trt_plugins.detection.base import Detector
+from trt_plugins.detection.mmdetection.adapter import MMDetection
+from trt_plugins.detection.torchvision_rcnn import TorchvisionRcnn
+from trt_plugins.errors import PluginError
+
+
+def detector(model: nn.Module, *, paste_masks: bool = False) -> Detector:
+    """Wraps an unedited detector, so that it gives outputs of a fixed size and can be exported whole.
+
+    Args:
+        model: A Faster, Mask or Keypoint R-CNN of torchvision, or a model of MMDetection. Its weights
+            are shared and its settings are used. A head that is not known raises a PluginError.
+        paste_masks: Gives masks of the size of the image, instead of a small one for each box.
+
+    Returns:
+        A module that takes `images`, and for MMDetection also `sizes`, `scales` and `border`. It gives
+        a dict of `count`, `boxes`, `scores` and `labels`, with `masks` or `keypoints` if there are any.
+    """
+    if known.inherits(model, "torchvision", "GeneralizedRCNN"):
+        return TorchvisionRcnn(model, paste_masks)
+    if known.inherits(model, "mmdet", "BaseDetector"):
+        return MMDetection(model, paste_masks)
+    raise PluginError(
+        f"{type(model).__name__} is not a detector that trt_plugins knows: expected a Faster, Mask or "
+        "Keypoint R-CNN of torchvision, or a model of MMDetection"
+    )

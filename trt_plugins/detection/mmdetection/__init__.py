@@ -1,0 +1,1 @@
+"""MMDetection's models. Nothing here imports MMDetection but `loading.py`."""
