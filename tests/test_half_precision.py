@@ -90,6 +90,31 @@ def test_half_precision_keeps_boxes_and_the_interface_in_float32(half, export, t
     assert_matches(actual[2:], expected[2:], exact=True)
 
 
+class TwoStages(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 16, 3)
+
+    def forward(self, x, boxes, scores):
+        kept_scores, indices = ops.nms(boxes * 1.5, scores.sigmoid(), max_count=2)
+        rois = boxes[0, indices[0]] * 1.5
+        return kept_scores, ops.roi_align(self.conv(x), [rois], 2, 1 / 512)
+
+
+def test_suppression_stays_in_float32_and_the_pyramid_is_rounded(export, tmp_path):
+    """Float16 would not tell these scores apart, and would keep the other box."""
+    model, boxes = TwoStages().eval(), torch.tensor([[[9, 8, 1500.3, 1400], [90, 80, 1501, 1402]]])
+    inputs = torch.randn(1, 3, 8, 8), boxes, torch.tensor([[2, 2.0002]])
+    _, types = export(model, *inputs)
+    (pooling,) = (
+        node for node in ir.load(tmp_path / "model.onnx").graph if node.op_type == "RoiPyramid"
+    )
+    assert types["Nms"] == {FLOAT}
+    assert [value.dtype for value in pooling.inputs] == [FLOAT, HALF]
+    actual = hosts.run_session(hosts.session(tmp_path / "model.onnx"), inputs)
+    assert_matches(actual, model(*inputs), torch.float16)
+
+
 def test_correlations_sum_that_only_fits_float32(export, tmp_path):
     model = hosts.Function(lambda a, b: spatial_correlation_sample(a, b, 3, 3, padding=1) / 2304)
     assert export(model, *torch.randn(2, 1, 256, 5, 5))[1]["Correlation"] == {HALF}

@@ -2,12 +2,14 @@
 
 import math
 
+import onnx
 import pytest
 import torch
 import torchvision
-from support import nodes
+from support import hosts, nodes
 from support.compare import assert_matches
 
+import trt_plugins
 from trt_plugins import PluginError, native, nn, ops
 
 pytestmark = pytest.mark.sanitized
@@ -70,6 +72,30 @@ def test_unusable_boxes_give_zeros(options, device):
     leaf = x.to(device).requires_grad_()
     pool(leaf)[:-1].sum().backward()
     assert not leaf.grad.any()
+
+
+@pytest.mark.parametrize("opset", [18, 22])
+@pytest.mark.parametrize(
+    "options", [{}, {"sampling_ratio": 2}, {"aligned": False}, {"mode": "max"}]
+)
+def test_portable_form_takes_padding_and_unusable_boxes(options, opset, tmp_path):
+    rows = [[-1, 1, 1, 3, 3], [2, 1, 1, 3, 3], [0, math.nan, 1, 3, 3], [0, 1, 1, math.inf, 3]]
+    boxes = torch.tensor([*rows, [0, 3, 3, 1, 1], [1, 2, 2, 2, 2], [1, -4.3, 1, 15, 4]])
+    inputs = [torch.randn(2, 3, 5, 6), torch.randn(2, 3, 3, 3), boxes]
+
+    def pool(fine, coarse, boxes):
+        return ops.roi_pyramid([fine, coarse], boxes, 2, [1, 0.5], [9], **options)
+
+    free = {"fine": [0, 2, 3], "coarse": [0, 2, 3], "boxes": [0]}
+    model = hosts.legacy_export(
+        pool, inputs, opset_version=18, input_names=list(free), dynamic_axes=free
+    )
+    model.opset_import[0].version, model.ir_version = opset, 10
+    onnx.save(model, tmp_path / "ours.onnx")
+    standard = tmp_path / "standard.onnx"
+    assert not trt_plugins.convert(tmp_path / "ours.onnx", standard, portable=True).plugin_nodes
+    for given in (inputs, [*inputs[:2], boxes[:0]]):
+        assert_matches(hosts.run_session(hosts.session(standard), given), pool(*given))
 
 
 def test_huge_box_visits_only_the_samples_in_the_map(device):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from onnx_ir import DataType
 
-from trt_plugins.onnx.builder import Builder, Value
-from trt_plugins.onnx.portable.roi import REAL, roi_max_pool
+from trt_plugins.onnx.builder import Builder, Size, Value
+from trt_plugins.onnx.portable.roi import FIRST_OPSET_WITHOUT_KERNEL, REAL, roi_max_pool
 
 _GONE = -math.inf
 _LARGEST_COORDINATE = 2**24
@@ -86,6 +86,47 @@ def nms(
     return [values.apply("Squeeze", [2]).permute(1, 0) for values in by_step]
 
 
+def _cell_weights(start: Value, extent: Value, bins: int, samples: int, size: Size) -> Value:
+    """Along one axis of one box, each cell's share of each bin's average: `[bins, size]`."""
+    g, bin_size = start.graph, extent / bins
+    count = g.constant(samples, REAL) if samples else bin_size.apply("Ceil").apply("Max", 1)
+    numbers = g.op("Range", 0, count, 1).apply("Unsqueeze", [1])
+    bin_starts = start + g.constant(range(bins), REAL).apply("Unsqueeze", [1, 2]) * bin_size
+    positions, limit = (
+        bin_starts + (numbers + 0.5) * bin_size / count,
+        g.op("Cast", [size], to=REAL),
+    )
+    clamped = positions.apply("Max", 0).apply("Min", limit - 1)
+    cells = g.op("Range", 0, limit.apply("Squeeze"), 1)
+    weights = (1 - (clamped - cells).apply("Abs")).apply("Relu")
+    inside = g.op("Where", (positions >= -1) & (limit >= positions), weights, 0)
+    return inside.apply("ReduceMean", [1], keepdims=0)
+
+
+def _align_in_a_loop(
+    x: Value, boxes: Value, bins: Sequence[int], scale: float, samples: int, aligned: int
+) -> Value:
+    """Bilinear sampling is separable, so each box takes two matrix products."""
+    g, (_, channels, height, width), features = x.graph, x.shape, x.cast(REAL)
+    body = Builder(g.opset)
+    number, going = body.argument(DataType.INT64, 0), body.argument(DataType.BOOL, 0)
+    box = body.op("Gather", boxes, number)
+    image, *corners = (box.apply("Gather", body.constant(at)) for at in range(5))
+    x1, y1, x2, y2 = (corner * scale - 0.5 * aligned for corner in corners)
+    rows, columns = (
+        _cell_weights(start, extent if aligned else extent.apply("Max", 1), count, samples, size)
+        for start, extent, count, size in (
+            (y1, y2 - y1, bins[0], height),
+            (x1, x2 - x1, bins[1], width),
+        )
+    )
+    pooled = rows @ body.op("Gather", features, image.cast(DataType.INT64)) @ columns.permute(1, 0)
+    graph = body.subgraph([number, going], [going.apply("Identity"), pooled])
+    box_count, always = g.op("Shape", boxes, end=1), g.constant(True, DataType.BOOL)
+    stacked = g.op("Loop", box_count.apply("Squeeze"), always, body=graph, result=REAL)
+    return stacked.reshape(box_count, channels, *bins)
+
+
 def roi_pyramid(
     g: Builder,
     boxes: Value,
@@ -120,6 +161,9 @@ def roi_pyramid(
             pooled = roi_max_pool(
                 g, level, own, pooled_shape=pooled_shape, spatial_scale=scale, convention=convention
             )
+        elif g.opset >= FIRST_OPSET_WITHOUT_KERNEL:
+            # ONNX Runtime's RoiAlign ends at the same opset as its MaxRoiPool.
+            pooled = _align_in_a_loop(level, own, pooled_shape, scale, sampling_ratio, aligned)
         else:
             pooled = level.cast(REAL).apply(
                 "RoiAlign",
