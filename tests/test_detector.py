@@ -105,6 +105,16 @@ def test_a_model_in_training_stays_so():
     assert all(module.training for module in model.modules()) and list(model.state_dict()) == keys
 
 
+def test_an_accelerated_model_is_known_and_a_patched_one_is_not():
+    model = trt_plugins.accelerate(detectors.torchvision_rcnn("mask"), deconv="always")
+    images = detectors.photos(UNSEEN, 96, 128)
+    own_prediction(model, images)
+    assert assert_agrees(model, images).all()
+    model.rpn.filter_proposals = lambda *args: args
+    with pytest.raises(PluginError, match="its filter_proposals was replaced"):
+        trt_plugins.detector(model)
+
+
 def test_unknown_parts_are_refused_by_name():
     with pytest.raises(PluginError, match="Linear is not a detector"):
         trt_plugins.detector(nn.Linear(1, 1))

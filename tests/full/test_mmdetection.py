@@ -86,7 +86,7 @@ def test_file_of_one_size(name, tmp_path):
     assert_agrees(model, given, detectors.run_file(path, **given))
 
 
-@pytest.mark.parametrize("name", ["carafe_mask", "centernet"])
+@pytest.mark.parametrize("name", ["carafe_mask", "fcos", "centernet"])
 def test_file_with_free_batch_and_size(name, tmp_path):
     model, path = build(name), tmp_path / "model.onnx"
     example = mmdetection.inputs(["astronaut", "coffee"], [(128, 160), (120, 192)], name in CENTRED)

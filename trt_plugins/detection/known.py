@@ -15,6 +15,12 @@ def inherits(part: Any, package: str, name: str) -> bool:
     return any(_is(kind, package, name) for kind in type(part).__mro__)
 
 
+def _own_method(part: Any, name: str) -> Any:
+    """What was set on the instance. `accelerate` sets a `forward` that computes the same."""
+    method = vars(part).get(name)
+    return getattr(method, "previous", None) if inherits(method, "trt_plugins", "_Swap") else method
+
+
 def refusal(part: Any, reason: str) -> PluginError:
     return PluginError(f"detector does not know {type(part).__name__}: {reason}")
 
@@ -26,7 +32,7 @@ def require(part: Any, package: str, name: str, methods: Iterable[str]) -> None:
     if expected is None:
         raise refusal(part, f"it is not {package}'s {name}")
     for method in methods:
-        if method in vars(part):
+        if _own_method(part, method) is not None:
             raise refusal(part, f"its {method} was replaced")
         if getattr(type(part), method) is not getattr(expected, method):
             owner = next(kind for kind in ancestors if method in vars(kind))
