@@ -127,6 +127,6 @@ struct Problem {
 #endif
 };
 
-extern const Kernel kCpuLazy, kCpuPlain, kCudaPlain;
+extern const Kernel kCpuLazy, kCpuPlain, kCudaBatches, kCudaPlain;
 
 }  // namespace trt_plugins::nms

@@ -28,7 +28,7 @@ std::vector<Op> describe() {
                        always_row_major({.name = "indices", .role = Role::Indices})},
            .shape_rule = shape_rule,
            .cpu = {&kCpuLazy, &kCpuPlain},
-           .cuda = CUDA_KERNELS(&kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaBatches, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::nms

@@ -94,7 +94,7 @@ std::vector<Op> describe() {
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
       .cpu = {&kCpuVectors, &kCpuStaged, &kPlainCpu<Plain>},
-      .cuda = CUDA_KERNELS(&kCudaPlain)};
+      .cuda = CUDA_KERNELS(&kCudaVectors, &kCudaStaged, &kCudaPlain)};
   Op gradient = gradient_of(forward, "RoiPyramidGradient", gradient_shape_rule, Role::Sums,
                             {&kScatterCpu<Gradient>}, CUDA_KERNELS(&kCudaGradient));
   gradient.attributes.push_back(int_attribute("level", 0, 0, kMostLevels - 1));

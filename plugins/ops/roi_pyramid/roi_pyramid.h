@@ -28,7 +28,7 @@ struct Axis {
   HOST_DEVICE Between sample(int bin, int number, int count) const {
     const float position = bin_start(bin) + rounded_product(number + 0.5f, bin_size) / count;
     const float clamped = clamp(position, 0, size - 1);
-    const int low = int(clamp<int64_t>(clamped, 0, size - 1));
+    const int low = clamp(int(clamped), 0, size - 1);
     return {position >= -1 && position <= size, low, low + (low < size - 1), clamped - low};
   }
 
@@ -202,6 +202,6 @@ struct Plain : Geometry {
 // Copying row-major maps to channels-last pays only if the bins read a fair share of them.
 bool is_worth_staging(const Call& call);
 
-extern const Kernel kCpuVectors, kCpuStaged, kCudaPlain;
+extern const Kernel kCpuVectors, kCpuStaged, kCudaVectors, kCudaStaged, kCudaPlain;
 
 }  // namespace trt_plugins::roi_pyramid
