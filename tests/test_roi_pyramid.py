@@ -106,6 +106,15 @@ def test_huge_box_visits_only_the_samples_in_the_map(device):
         assert (actual * 2.0**44).unique().tolist() == [7 * 8]
 
 
+def test_gradient_of_many_samples_in_few_cells_stays_accurate(device):
+    boxes = torch.tensor([[0, 0.3, 0.2, 1.9, 1.7]] * 8)
+    x = torch.zeros(1, 1, 2, 2, dtype=torch.float64, requires_grad=True)
+    torchvision.ops.roi_align(x, boxes.double(), 2, 1, 64, False).sum().backward()
+    leaf = x.detach().to(device, torch.float32).requires_grad_()
+    ops.roi_align(leaf, boxes.to(device), 2, 1, 64, False).sum().backward()
+    torch.testing.assert_close(leaf.grad.cpu().double(), x.grad, rtol=2e-6, atol=0)
+
+
 def test_empty_level_gives_zeros(device):
     maps = [torch.ones(1, 2, 4, 4, device=device), torch.ones(1, 2, 0, 3, device=device)]
     boxes = torch.tensor([[0, 1, 1, 2, 2], [0, 0, 0, 4, 4.0]], device=device)

@@ -4,6 +4,26 @@
 
 namespace trt_plugins::roi_pyramid {
 
+// Calls visit(cell, weight) for a bin along one axis. Samples between the same two cells count
+// together: thousands of tiny additions to one sum would be slow, and would round badly.
+template <class Real, class Visit>
+HOST_DEVICE void for_each_weight(const Axis& axis, int bin, Visit visit) {
+  const Span samples = axis.worth_visiting(bin);
+  for (int number = samples.begin; number < samples.end;) {
+    const Between first = axis.sample(bin, number++, axis.samples);
+    if (!first.is_inside) continue;
+    Real of_low = 1 - first.high_weight, of_high = first.high_weight;
+    for (; number < samples.end; ++number) {
+      const Between next = axis.sample(bin, number, axis.samples);
+      if (!next.is_inside || next.low != first.low) break;
+      of_low += 1 - next.high_weight;
+      of_high += next.high_weight;
+    }
+    visit(first.low, of_low);
+    visit(first.high, of_high);
+  }
+}
+
 // Of one level, to which the boxes of the other levels add nothing. An item is one bin of a few
 // channels.
 template <class T>
@@ -31,9 +51,12 @@ struct Gradient : Geometry {
 
     if (mode == Mode::Average) {
       const Sum<T> share = Sum<T>{1} / where.divisor();
-      for_each_tap(where, bin_y, bin_x, [&](int64_t pixel, float weight) {
-        for (int c = 0; c < taken; ++c)
-          accumulate(result + start + c * plane + pixel, widen(grads[c * bins()]) * weight * share);
+      for_each_weight<Sum<T>>(where.y, bin_y, [&](int64_t y, Sum<T> of_row) {
+        for_each_weight<Sum<T>>(where.x, bin_x, [&](int x, Sum<T> of_column) {
+          Sum<T>* sums = result + start + y * where.level.width + x;
+          for (int c = 0; c < taken; ++c)
+            accumulate(sums + c * plane, widen(grads[c * bins()]) * (of_row * of_column * share));
+        });
       });
       return;
     }
