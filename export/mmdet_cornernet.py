@@ -1,6 +1,18 @@
+from typing import Any
+
 import torch
+from torch import Tensor, nn
 
 from export import mmdetection, recipe
+
+
+class HeadMaps(nn.Module):
+    def __init__(self, detector: nn.Module) -> None:
+        super().__init__()
+        self.detector = detector
+
+    def forward(self, inputs: Tensor) -> Any:
+        return self.detector(inputs, mode="tensor")
 
 
 def build(checkpoint: str | None = None) -> recipe.Recipe:
@@ -13,7 +25,7 @@ def build(checkpoint: str | None = None) -> recipe.Recipe:
         for axis, name in ((2, "height"), (3, "width"))
     }
     return recipe.Recipe(
-        detector,
+        HeadMaps(detector),
         lambda *size: (torch.randn(1, 3, *size),),
         (512, 512),
         {"dynamic_shapes": (sides,)},
