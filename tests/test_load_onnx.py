@@ -342,7 +342,18 @@ def test_what_is_rewritten_for_the_gpu_gives_the_same_on_the_cpu(name, tmp_path)
     onnx.save(onnx_files.parse(surrounded(name), **WEIGHTS), path := tmp_path / "model.onnx")
     model, feed = storage.load_model(path), {"x": random(1, 8, 6, 7), "sizes": np.array([8, -1])}
     count = len(model.graph)
-    tuning.avoid_provider_gaps(model)
-    assert len(model.graph) > count and tuning.can_fuse_biases(model)
-    fixed = tuning.with_fixed_shapes(storage.to_bytes(model), {k: x.shape for k, x in feed.items()})
+    tuning.sample_in_float32(model)
+    special = tuning.specialise(storage.to_bytes(model), {k: x.shape for k, x in feed.items()})
+    fixed = special.serialized
+    assert len(storage.from_bytes(fixed).graph) > count and special.fuses_biases
     onnx_files.assert_same(onnx_files.run(fixed, **feed), onnx_files.run(path, **feed))
+
+
+def test_half_precision_stem_gets_its_bias_afterwards(device, load):
+    text = "g (float16[1, 3, 9, 9] x) => (float16[1, 8, 3, 3] y) { y = Conv(x, w, b) }"
+    weights = {"w": random(8, 3, 7, 7, dtype=np.float16) / 30, "b": random(8, dtype=np.float16)}
+    model, x = load(text, device, weights), random(1, 3, 9, 9, dtype=np.float16)
+    check(model(x=x), load.path, x=x)
+    special = tuning.specialise(load.path.read_bytes(), {"x": x.shape})
+    assert storage.from_bytes(special.serialized).graph[-1].op_type == "Add"
+    onnx_files.assert_same(onnx_files.run(special.serialized, x=x), onnx_files.run(load.path, x=x))

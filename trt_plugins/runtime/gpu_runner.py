@@ -25,7 +25,7 @@ CHANNELS_LAST, GRAPHS = "channels-last", "CUDA graphs"
 Feed = Mapping[str, Operand]
 Shapes = tuple[Shape, ...]
 
-# A graph costs as much as loading the model. A shape earns one by this many of the last calls.
+# A graph takes seconds to make. A shape earns one by this many of the last calls.
 _REMEMBERED_CALLS, _CALLS_TO_FILL, _CALLS_TO_EVICT = 32, 2, 8
 # A new session waits for the whole device, which would break another thread's capture.
 _setting_up = threading.RLock()
@@ -103,10 +103,9 @@ class GpuRunner:
         if not storage.fits_one_message(model):
             self.why_not[CHANNELS_LAST] = "a model of 2 GiB or more cannot be rewritten in memory"
         else:
-            tuning.avoid_provider_gaps(model)
+            tuning.sample_in_float32(model)
             self._source = storage.to_bytes(model)
             self._try_channels_last(model)
-        self._fuses_biases = tuning.can_fuse_biases(model)
         self.general_session()
 
     def _try_channels_last(self, model: ir.Model) -> None:
@@ -121,15 +120,12 @@ class GpuRunner:
             self.why_not[CHANNELS_LAST] = f"ONNX Runtime refuses it: {first_line(error)}"
             self._source = row_major
 
-    def _open(self, source: bytes | files.PathLike, for_capture: bool) -> Any:
+    def _open(self, source: bytes | files.PathLike, extra: dict[str, int], **keywords: Any) -> Any:
         settings = {
             "user_compute_stream": self._stream,
             "use_tf32": int(self._tf32),
             "prefer_nhwc": int(CHANNELS_LAST not in self.why_not),
-            # cuDNN then compiles kernels for each shape, which takes seconds.
-            "fuse_conv_bias": int(for_capture and self._fuses_biases),
-            # Only so that it refuses a model with control flow, or with work on the CPU.
-            "enable_cuda_graph": int(for_capture),
+            **extra,
         }
         # Naming a device makes ONNX Runtime log a needless warning.
         settings |= {"device_id": self._device} if self._device else {}
@@ -137,12 +133,14 @@ class GpuRunner:
         # That plan would allocate again on the second run of each shape.
         options.enable_mem_pattern = False
         with _setting_up:
-            return open_session(source, [(CUDA, settings), CPU], options, enable_fallback=0)
+            return open_session(
+                source, [(CUDA, settings), CPU], options, enable_fallback=0, **keywords
+            )
 
     def general_session(self) -> Any:
         """The session that takes any shape, without a graph."""
         if self._general is None:
-            self._general = self._open(self._source, for_capture=False)
+            self._general = self._open(self._source, {})
         return self._general
 
     @property
@@ -160,11 +158,18 @@ class GpuRunner:
         cuda.synchronize_stream(stream)
         return buffers
 
+    def _session_for(self, feed: Feed) -> Any:
+        # We never let the provider capture. This makes it refuse control flow and work on the CPU.
+        settings = {"enable_cuda_graph": 1}
+        if not isinstance(self._source, bytes):
+            return self._open(self._source, settings)
+        model = tuning.specialise(self._source, {name: x.shape for name, x in feed.items()})
+        # cuDNN compiles such kernels for each shape, which is too slow for the general session.
+        settings["fuse_conv_bias"] = int(model.fuses_biases)
+        return self._open(model.serialized, settings, disabled_optimizers=model.disabled_optimizers)
+
     def _capture(self, feed: Feed, stream: int) -> _Capture:
-        source = self._source
-        if isinstance(source, bytes) and not self._is_fixed:
-            source = tuning.with_fixed_shapes(source, {name: x.shape for name, x in feed.items()})
-        session = self._open(source, for_capture=True)
+        session = self._session_for(feed)
         ports = [*session.get_inputs(), *session.get_outputs()]
         places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
         for port, place in zip(ports, places, strict=True):

@@ -1,5 +1,6 @@
 """A call's inputs and outputs, as NumPy arrays or PyTorch's CUDA tensors."""
 
+import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,12 @@ class Operand:
 Allocate = Callable[[Shape, np.dtype], Operand]
 
 
+@functools.lru_cache(maxsize=64)
+def _type_name(dtype: Any) -> str:
+    """The same for NumPy's and PyTorch's types. NumPy is slow to spell one."""
+    return str(dtype).removeprefix("torch.")
+
+
 def is_cuda(x: Any) -> bool:
     return bool(getattr(x, "is_cuda", False))
 
@@ -58,9 +65,9 @@ def checked(value: ir.Value, given: Any) -> Any:
         raise PluginError(
             f"input '{value.name}' is neither an array nor a PyTorch tensor: {first_line(error)}"
         ) from None
-    found, wanted = str(x.dtype).removeprefix("torch."), value.type.dtype
-    if wanted != ir.DataType.STRING and found != str(wanted.numpy()):
-        raise PluginError(f"input '{value.name}' is {found}, expected {wanted.numpy()}")
+    found, wanted = _type_name(x.dtype), _type_name(value.type.dtype.numpy())
+    if found != wanted and value.type.dtype != ir.DataType.STRING:
+        raise PluginError(f"input '{value.name}' is {found}, expected {wanted}")
     graphs.check_shape(value, tuple(x.shape))
     return x
 
@@ -80,4 +87,4 @@ def new_array(shape: Shape, dtype: np.dtype) -> Operand:
 
 def new_tensor(device: Any, shape: Shape, dtype: np.dtype) -> Operand:
     torch = sys.modules["torch"]
-    return operand(torch.empty(shape, dtype=getattr(torch, str(dtype)), device=device))
+    return operand(torch.empty(shape, dtype=getattr(torch, _type_name(dtype)), device=device))

@@ -1,6 +1,8 @@
-"""What `load_onnx` does to a model before ONNX Runtime's CUDA provider sees it, and what it cannot."""
+"""What `load_onnx` does to a model's standard nodes for ONNX Runtime's CUDA provider."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
@@ -15,49 +17,11 @@ _RANDOM = (
     "RandomUniform",
     "RandomUniformLike",
 )
-_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
-
-
-def _has_bias(node: ir.Node) -> bool:
-    return graphs.is_standard(node, "ConvTranspose") and len(graphs.inputs_of(node)) > 2
-
-
-def _add_bias_afterwards(node: ir.Node, builder: Builder) -> Value | None:
-    """With `fuse_conv_bias`, the provider fails on a ConvTranspose that has a bias."""
-    x, weight, bias = map(builder.value, graphs.inputs_of(node))
-    if weight.raw.shape is None:
-        return None
-    sums = builder.op("ConvTranspose", x, weight, **graphs.attributes_of(node))
-    return sums + bias.apply("Reshape", [-1, *[1] * (len(weight.raw.shape) - 2)])
-
-
-def _sample_in_float32(node: ir.Node, builder: Builder) -> Value:
-    """The provider would move a half-precision GridSample to the CPU."""
-    x, grid = map(builder.value, graphs.inputs_of(node))
-    widened = (value.cast(ir.DataType.FLOAT) for value in (x, grid))
-    return builder.op("GridSample", *widened, **graphs.attributes_of(node)).cast(x.type)
-
-
-def avoid_provider_gaps(model: ir.Model) -> None:
-    """Rewrites the two standard nodes that would cost the model a setting, in place."""
-    inference.infer_types(model)
-    for node in list(model.graph.all_nodes()):
-        builder, result = Builder(graphs.opset(model)), None
-        if _has_bias(node):
-            result = _add_bias_afterwards(node, builder)
-        elif (
-            graphs.is_standard(node, "GridSample")
-            and graphs.inputs_of(node)[0].dtype in _HALF_TYPES
-        ):
-            result = _sample_in_float32(node, builder)
-        if result is not None:
-            graphs.replace([node], builder.take_nodes(), {node.outputs[0]: result.raw})
-    graphs.tidy(model)
-
-
-def can_fuse_biases(model: ir.Model) -> bool:
-    return not any(map(_has_bias, graphs.every_node(model)))
+_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+# Where cuDNN's kernels with a fused bias lose, as measured on Hopper. A sum is one output's products.
+_CHANNEL_RUN, _SHORTEST_UNALIGNED_SUM = 8, 64
+_MOST_PIXELS, _SHORTEST_SUM_ON_FEW_PIXELS = 2048, 1800
 
 
 def has_convolutions(model: ir.Model) -> bool:
@@ -76,8 +40,65 @@ def why_no_graphs(model: ir.Model) -> str | None:
     return None
 
 
-def with_fixed_shapes(serialized: bytes, shapes: Mapping[str, tuple[int, ...]]) -> bytes:
-    """The model for these input shapes alone, so that its arithmetic on sizes can be folded."""
+def _put_in_place_of(node: ir.Node, result: Value) -> None:
+    graphs.replace([node], result.graph.take_nodes(), {node.outputs[0]: result.raw})
+
+
+def sample_in_float32(model: ir.Model) -> None:
+    """Puts each half-precision GridSample between Casts. The provider would leave it to the CPU."""
+    inference.infer_types(model)
+    for node in [x for x in model.graph.all_nodes() if graphs.is_standard(x, "GridSample")]:
+        builder = Builder(graphs.opset(model))
+        x, grid = map(builder.value, graphs.inputs_of(node))
+        if x.type in _HALF_TYPES:
+            widened = (value.cast(ir.DataType.FLOAT) for value in (x, grid))
+            samples = builder.op("GridSample", *widened, **graphs.attributes_of(node))
+            _put_in_place_of(node, samples.cast(x.type))
+    graphs.tidy(model)
+
+
+def _fails_with_fused_bias(node: ir.Node) -> bool:
+    return graphs.is_standard(node, "ConvTranspose") and len(graphs.inputs_of(node)) > 2
+
+
+def _is_slow_with_fused_bias(node: ir.Node) -> bool:
+    """The fused kernels neither pad odd channel counts, nor share a long sum between blocks."""
+    operands = graphs.inputs_of(node)
+    if not graphs.is_standard(node, "Conv") or len(operands) < 3:
+        return False
+    weight, output = (
+        [size or 0 for size in graphs.sizes_of(x)] for x in (operands[1], node.outputs[0])
+    )
+    is_dense = graphs.attributes_of(node).get("group", 1) == 1
+    if not is_dense or operands[1].dtype not in _HALF_TYPES or len(weight) < 3:
+        return False
+    channels, terms = weight[1], math.prod(weight[1:])
+    pixels = math.prod(output[:1] + output[2:]) if output else 0
+    if channels % _CHANNEL_RUN and terms > channels and terms >= _SHORTEST_UNALIGNED_SUM:
+        return True
+    return 0 < pixels <= _MOST_PIXELS and terms >= _SHORTEST_SUM_ON_FEW_PIXELS
+
+
+def _add_bias_afterwards(node: ir.Node, builder: Builder) -> None:
+    x, weight, bias = map(builder.value, graphs.inputs_of(node))
+    sums = builder.op(node.op_type, x, weight, **graphs.attributes_of(node))
+    ones = [1] * (len(graphs.sizes_of(weight.raw)) - 2)
+    _put_in_place_of(node, sums + bias.apply("Reshape", [-1, *ones]))
+
+
+@dataclass
+class Specialised:
+    """A model for one set of input shapes, and how to load it."""
+
+    serialized: bytes
+    #: Whether it runs with the provider's `fuse_conv_bias`.
+    fuses_biases: bool
+    #: Those of ONNX Runtime's passes that would undo ours.
+    disabled_optimizers: list[str]
+
+
+def specialise(serialized: bytes, shapes: Mapping[str, tuple[int, ...]]) -> Specialised:
+    """Fixes the shapes, so that arithmetic on sizes folds away, and chooses the biases to fuse."""
     model = storage.from_bytes(serialized)
     for value in graphs.graph_inputs(model):
         value.shape = ir.Shape(shapes[graphs.name_of(value)])
@@ -85,4 +106,13 @@ def with_fixed_shapes(serialized: bytes, shapes: Mapping[str, tuple[int, ...]]) 
         if value.shape is not None:
             value.shape = ir.Shape(graphs.sizes_of(value))
     inference.infer_types(model)
-    return storage.to_bytes(model)
+    slow = list(filter(_is_slow_with_fused_bias, model.graph))
+    for node in [*slow, *filter(_fails_with_fused_bias, model.graph)]:
+        if graphs.inputs_of(node)[1].shape is not None:
+            _add_bias_afterwards(node, Builder(graphs.opset(model)))
+    graphs.tidy(model)
+    return Specialised(
+        storage.to_bytes(model),
+        fuses_biases=not any(map(_fails_with_fused_bias, graphs.every_node(model))),
+        disabled_optimizers=["ConvAddFusion"] if slow else [],
+    )
