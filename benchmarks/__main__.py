@@ -22,6 +22,7 @@ TABLES = (
     "detection",
     "onnxruntime",
     "models",
+    "networks",
     "cpu",
 )
 
@@ -39,8 +40,10 @@ def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[st
         return detection.measure(only, peers)
     if table == "overhead":
         return overhead.measure()
-    from benchmarks import sessions
+    from benchmarks import networks, sessions
 
+    if table == "networks":
+        return networks.measure(only, peers)
     if table == "models":
         return sessions.measure_models(only)
     return (

@@ -1,6 +1,7 @@
 """Five stock networks in float16: our three ways to run each, against `torch.compile`."""
 
 import copy
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,7 +26,14 @@ TARGETS = {
     "raft": (1.3, 0.95),
     "pose": (1.25, 1),
 }
-_LISTED_KERNELS = 12
+# Kernels by their names. The first kind that matches counts.
+KINDS = {
+    "Ours": "trt_plugins",
+    "Convolutions": "convFwd|xmma|cutlass|nvjet|dgrad|cask|nhwcAddPadding",
+    "Elementwise": "ElementWise|op_generic_tensor",
+    "Layout": "[Tt]ranspose|Concat|Split|Memcpy",
+    "Other": "",
+}
 
 
 @dataclass
@@ -49,6 +57,7 @@ class Trial:
     """One network, with its inputs and its float32 outputs."""
 
     def __init__(self, name: str) -> None:
+        self.ops = NETWORKS[name].ops
         self.model, self.inputs = NETWORKS[name].build(), NETWORKS[name].inputs()
         self.names = [f"image{at}" for at in range(len(self.inputs))]
         self.on_gpu = [x.cuda() for x in self.inputs]
@@ -60,7 +69,7 @@ class Trial:
                 self.stock_error = _error(model(*self.on_gpu), self.expected)
 
     def export(self, path: Path, deconv: str = "auto") -> None:
-        trt_plugins.export(
+        report = trt_plugins.export(
             self.model,
             tuple(self.inputs),
             path,
@@ -69,6 +78,8 @@ class Trial:
             input_names=self.names,
             check=False,
         )
+        if missing := self.ops - report.plugin_nodes.keys():
+            raise timing.WrongResult(f"the file has no {missing}: {report}")
 
     def in_session(self, path: Path) -> Contender:
         feed = {name: x.numpy() for name, x in zip(self.names, self.inputs, strict=True)}
@@ -133,6 +144,13 @@ def kernel_times(run: Callable[[], Any], repeats: int = 3) -> dict[str, tuple[fl
     }
 
 
+def _by_kind(kernels: dict[str, tuple[float, float]]) -> dict[str, float]:
+    totals = dict.fromkeys(KINDS, 0.0)
+    for name, (_, us) in kernels.items():
+        totals[next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))] += us
+    return totals
+
+
 def row(name: str, figures: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """The stored form of one network's measurements, which `figures` has by contender."""
     result = {
@@ -140,19 +158,20 @@ def row(name: str, figures: dict[str, dict[str, Any]]) -> dict[str, Any]:
         "type": "float16",
         "us": figures["load_onnx"]["us"],
         "target": TARGETS[name][0],
+        "accelerate_target": TARGETS[name][1],
+        "kernels": _by_kind(figures["load_onnx"]["kernels"]),
         "session_us": figures["ort_session"]["us"],
     }
     if PEER in figures:
         result |= {
             "peers": {PEER: figures[PEER]["us"]},
             "accelerate_us": figures["accelerate"]["us"],
-            "accelerate_target": TARGETS[name][1],
         }
     return result
 
 
-def measure(only: list[str] | None, peers: bool, profile: bool) -> Iterator[dict[str, Any]]:
-    """Without `peers`, nothing is compiled. `profile` prints each contender's longest kernels."""
+def measure(only: list[str] | None, peers: bool) -> Iterator[dict[str, Any]]:
+    """Without `peers`, nothing is compiled."""
     for name in (name for name in NETWORKS if not only or any(part in name for part in only)):
         trial = Trial(name)
         with tempfile.TemporaryDirectory() as folder:
@@ -161,8 +180,6 @@ def measure(only: list[str] | None, peers: bool, profile: bool) -> Iterator[dict
         if peers:
             torch.compiler.reset()
             contenders |= {PEER: trial.compiled(False), "accelerate": trial.compiled(True)}
-        yield row(name, {label: trial.measure(entry) for label, entry in contenders.items()})
-        for label, entry in contenders.items() if profile else ():
-            print(f"  {label}:")
-            for kernel, (count, us) in list(kernel_times(entry.run).items())[:_LISTED_KERNELS]:
-                print(f"  {us:8.0f} us {count:4.0f} x {kernel[:100]}")
+        figures = {label: trial.measure(entry) for label, entry in contenders.items()}
+        figures["load_onnx"]["kernels"] = kernel_times(contenders["load_onnx"].run)
+        yield row(name, figures)

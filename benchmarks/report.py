@@ -41,16 +41,38 @@ def speedup(result: Result) -> str:
     )
 
 
+def against_peer(key: str, target: str) -> Callable[[Result], str]:
+    """A column of times, each with its multiple of the peer's, and the target for that."""
+
+    def cell(result: Result) -> str:
+        if "peers" not in result:
+            return f"{time(result[key]) if key in result else '-'} ({result[target]:g})"
+        ratio = result[key] / best_peer(result)[1]
+        shown = f"{ratio:.2f}" if ratio <= SLACK * result[target] else f"**{ratio:.2f}**"
+        return f"{time(result[key])}: {shown}× ({result[target]:g})"
+
+    return cell
+
+
+def kernels_of(kind: str) -> Callable[[Result], str]:
+    return lambda result: f"{result['kernels'][kind]:.0f}"
+
+
+KINDS = ("Ours", "Convolutions", "Elementwise", "Layout", "Other")
 COLUMNS: dict[str, Callable[[Result], str]] = {
     "µs": lambda result: time(result["us"]),
     "Floor": lambda result: time(result["floor_us"]),
     "× floor": multiple,
     "Target": lambda result: f"{result['target']:g}" if result["target"] else "",
     "Best peer": lambda result: f"{time(best_peer(result)[1])} {best_peer(result)[0]}",
-    "Peer, µs": lambda result: time(best_peer(result)[1]),
+    "Peer, µs": lambda result: time(best_peer(result)[1]) if "peers" in result else "-",
     "Speed-up": speedup,
     "Target speed-up": lambda result: f"{result['speedup_target']:.2g}",
     "× peer": lambda result: f"{result['us'] / best_peer(result)[1]:.1f}",
+    "`ort_session`": lambda result: time(result["session_us"]),
+    "`load_onnx`": against_peer("us", "target"),
+    "`accelerate`": against_peer("accelerate_us", "accelerate_target"),
+    **{kind: kernels_of(kind) for kind in KINDS},
     "× time": lambda result: f"{result['time_ratio']:.1f}",
     "× memory": lambda result: f"{result['memory_ratio']:.1f}",
     "Peak MB": lambda result: f"{result['peak_bytes'] / 1e6:.0f}",
@@ -64,6 +86,8 @@ TABLES = {
     "training": ("µs", "Best peer", "Speed-up", "Peak MB", "Peer's MB"),
     "onnxruntime": ("µs", "Peer, µs", "Speed-up"),
     "models": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
+    "networks": ("Peer, µs", "`ort_session`", "`load_onnx`", "`accelerate`"),
+    "networks_kernels": KINDS,
     "cpu": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
     "detection": ("µs", "Target", "Peer, µs", "Speed-up"),
     "scaling": ("× time", "× memory"),
@@ -138,6 +162,7 @@ def main() -> None:
         json.loads(Path(__file__).with_name("results.json").read_text()),
         DOCS / "performance.md",
     )
+    results["networks_kernels"] = results["networks"]
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     page.write_text(
         marked.sub(

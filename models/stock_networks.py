@@ -105,6 +105,8 @@ class Network:
     make: Callable[[], nn.Module]
     #: The shape of each input image.
     shapes: list[tuple[int, ...]]
+    #: The ops that its export must have.
+    ops: set[str]
 
     def build(self) -> nn.Module:
         """The same weights each time. The norms have seen data, so no signal dies away."""
@@ -126,11 +128,15 @@ class Network:
 
 
 NETWORKS = {
-    "fpn_carafe": Network(ResNetCarafeFPN, [(1, 3, 800, 1344)]),
-    "segnet": Network(lambda: networks.SegNet(stock=True), [(1, 3, 360, 480)]),
-    "pwcnet": Network(PWCNet, [(1, 3, 448, 1024)] * 2),
-    "raft": Network(
-        lambda: FinalFlow(torchvision.models.optical_flow.raft_large(), 12), [(1, 3, 440, 1024)] * 2
+    "fpn_carafe": Network(ResNetCarafeFPN, [(1, 3, 800, 1344)], {"Carafe"}),
+    "segnet": Network(
+        lambda: networks.SegNet(stock=True), [(1, 3, 360, 480)], {"PoolND", "UnpoolND"}
     ),
-    "pose": Network(SimplePose, [(32, 3, 256, 192)]),
+    "pwcnet": Network(PWCNet, [(1, 3, 448, 1024)] * 2, {"Correlation"}),
+    "raft": Network(
+        lambda: FinalFlow(torchvision.models.optical_flow.raft_large(), 12),
+        [(1, 3, 440, 1024)] * 2,
+        {"CorrLookup"},
+    ),
+    "pose": Network(SimplePose, [(32, 3, 256, 192)], set()),
 }

@@ -6,6 +6,7 @@ can be launched on any caller's stream.
 
 import collections
 import functools
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -76,6 +77,7 @@ class GpuRunner:
         self, model: ir.Model, path: files.PathLike, device: int, max_graphs: int, tf32: bool
     ) -> None:
         """`model` is what `path` holds, and is changed."""
+        self._stream = 0
         self.why_not: dict[str, str] = {}
         self._device, self._max_graphs, self._tf32 = device, max_graphs, tf32
         self._types = {graphs.name_of(x): x.dtype for x in graphs.graph_inputs(model)}
@@ -92,11 +94,7 @@ class GpuRunner:
             self.why_not[GRAPHS] = reason
         with cuda.on_device(device):
             self._stream, self._finished = cuda.create_stream(), cuda.create_event()
-            try:
-                self._load(model, path)
-            except BaseException:
-                self.close()
-                raise
+            self._load(model, path)
 
     def _load(self, model: ir.Model, path: files.PathLike) -> None:
         self._source: bytes | files.PathLike = path
@@ -276,3 +274,7 @@ class GpuRunner:
                 cuda.destroy_event(self._finished)
                 cuda.destroy_stream(self._stream)
                 self._stream = 0
+
+    def __del__(self) -> None:
+        if self._stream and not sys.is_finalizing():
+            self.close()

@@ -156,10 +156,6 @@ class OnnxModel:
         if gpu is not None:
             gpu.close()
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
-            self.close()
-
 
 def load_onnx(
     path: files.PathLike, *, device: str | None = None, max_graphs: int = 4, tf32: bool = True
