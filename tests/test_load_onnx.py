@@ -324,16 +324,17 @@ def test_evicting_and_closing_free_the_memory(load):
         return total - free
 
     x = torch.randn(1, 8, 1024, 1024, device="cuda")
-    load(network(), "cuda")(x=x)
-    at_start, model, after_each = used(), load(network(), "cuda", max_graphs=1), []
-    for height in range(1024, 1018, -1):
-        for _ in range(33):
-            model(x=x[:, :, :height])
-        assert model.captured_shapes == [{"x": (1, 8, height, 1024)}]
-        after_each.append(used())
+    # The first model leaves CUDA's libraries loaded for good, so the second is the one measured.
+    for _ in range(2):
+        at_start, model, after_each = used(), load(network(), "cuda", max_graphs=1), []
+        for height in range(1024, 1018, -1):
+            for _ in range(33):
+                model(x=x[:, :, :height])
+            assert model.captured_shapes == [{"x": (1, 8, height, 1024)}]
+            after_each.append(used())
+        model.close()
     # A graph's buffers alone are three times the input.
     assert after_each[-1] - after_each[1] < 3 * x.nbytes
-    model.close()
     assert used() - at_start < 3 * x.nbytes
 
 

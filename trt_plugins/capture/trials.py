@@ -176,7 +176,9 @@ class _Trial:
         total = sum((y * mixer.like(y)).sum() for y in _floats(results))
         if not sources or not isinstance(total, Tensor) or not total.requires_grad:
             return [torch.zeros_like(x) for x in sources]
-        return list(torch.autograd.grad(total, sources, materialize_grads=True))
+        # A GPU's own autograd thread may be the caller, and waiting for this trial.
+        with torch.autograd.set_multithreading_enabled(False):
+            return list(torch.autograd.grad(total, sources, materialize_grads=True))
 
 
 class _Judge:
