@@ -39,7 +39,8 @@ def test_suites_pass(end):
     subprocess.run([*uv, "pip", "install", "--upgrade", "--python", python, *packages], check=True)
 
     tests = [path for suite in SUITES for path in ROOT.glob(f"tests/test_{suite}.py")]
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    # The project is not installed there, and some tests start a Python of their own.
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [python, "-m", "pytest", "-q", "--tb=short", "--show-capture=no", "-m", "not gpu", *tests],
         cwd=ROOT,
