@@ -300,8 +300,8 @@ def test_old_file_that_lists_its_weights_as_inputs(tmp_path):
 def test_foreign_nodes_are_listed(tmp_path):
     model = parse(
         f"""{HEAD} {{
-            a = mmcv.MMCVRoiAlign(x)
-            b = mmcv.MMCVRoiAlign(a)
+            a = mmcv.MMCVRotatedAlign(x)
+            b = mmcv.MMCVRotatedAlign(a)
             c = local.Wrapper(b)
             d, i = MaxPool<kernel_shape = [1, 1]>(c)
             y = Gather(d, i)
@@ -310,8 +310,8 @@ def test_foreign_nodes_are_listed(tmp_path):
     )
     onnx.save(model, tmp_path / "source.onnx")
     report = trt_plugins.convert(tmp_path / "source.onnx", tmp_path / "target.onnx")
-    assert report.foreign_nodes == {"mmcv::MMCVRoiAlign": 2, "ai.onnx::EfficientNMS_TRT": 1}
-    assert "2 mmcv::MMCVRoiAlign, 1 ai.onnx::EfficientNMS_TRT" in str(report)
+    assert report.foreign_nodes == {"mmcv::MMCVRotatedAlign": 2, "ai.onnx::EfficientNMS_TRT": 1}
+    assert "2 mmcv::MMCVRotatedAlign, 1 ai.onnx::EfficientNMS_TRT" in str(report)
     assert report.kept == ["MaxPool 'd': the file does not give its type"]
 
 

@@ -21,7 +21,7 @@ CAPABILITY = trt.PluginCapabilityType
 def field(name, value):
     if isinstance(value, str):
         return trt.PluginField(name, value.encode() + b"\0", trt.PluginFieldType.CHAR)
-    real = isinstance(value, float)
+    real = np.asarray(value).dtype.kind == "f"
     data = np.array(value, np.float32 if real else np.int32).reshape(-1)
     KEPT.append(data)
     return trt.PluginField(
