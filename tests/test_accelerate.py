@@ -11,7 +11,7 @@ import pytest
 import torch
 import torchvision
 from support import blocks, hosts
-from support.capture import ops_run_by
+from support.capture import forget_earlier_models, ops_run_by
 from support.compare import assert_matches
 from torch import nn
 from torch.nn import functional
@@ -41,7 +41,7 @@ def test_runs_our_kernels_with_gradients(device):
 
 
 def test_other_models_are_untouched_and_it_can_be_undone():
-    gc.collect()
+    forget_earlier_models()
     before = dict(vars(blocks)), dict(vars(blocks.CorrBlock))
     model, other, inputs = blocks.Zoo(), blocks.Zoo(), blocks.zoo_inputs()
     states = [set(vars(module)) for module in model.modules()]

@@ -7,6 +7,7 @@ import onnx
 import pytest
 import torch
 from support import blocks, hosts
+from support.capture import forget_earlier_models
 from support.compare import assert_matches
 from torch import nn
 
@@ -18,6 +19,7 @@ FREE = torch.export.Dim.DYNAMIC
 
 
 def snapshot(model):
+    forget_earlier_models()
     classes = [
         {**vars(kind), "__slotnames__": None}
         for kind in (blocks.CorrBlock, blocks.CARAFE, type(model.first))

@@ -112,6 +112,9 @@ def test_compiled_and_wrapped_models(export, wrapped, dynamo):
     assert list(model.state_dict()) == layout
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript compiler"
+)
 def test_scripted_model(export):
     model = torch.jit.script(nn.Sequential(nn.ConvTranspose2d(3, 3, 2, 2, groups=3)))
     assert export(model, feature_map(), dynamo=False).plugin_nodes == {"Deconv": 1}

@@ -1,9 +1,18 @@
 import collections
+import gc
 import threading
 from unittest import mock
 
+import torch
+
 from trt_plugins.capture.trials import THREAD_NAME
 from trt_plugins.ops import _eager
+
+
+def forget_earlier_models():
+    """An accelerated model keeps its stand-ins in place until it is collected."""
+    torch.compiler.reset()
+    gc.collect()
 
 
 def ops_run_by(model, *inputs, **keywords):
