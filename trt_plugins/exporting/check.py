@@ -14,6 +14,7 @@ from trt_plugins.exporting import inputs, rounding
 from trt_plugins.exporting.subject import Call, Subject
 from trt_plugins.onnx import graphs
 from trt_plugins.onnx.report import Report
+from trt_plugins.runtime.comparison import nonzero_errors
 from trt_plugins.runtime.session import CPU, ort_session
 
 # An error below this share of an output's largest value is the type's own rounding.
@@ -37,10 +38,8 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
     """The largest error and the root of the mean square. NaN and infinity must sit in the same places."""
     if actual.shape != expected.shape:
         return np.inf, np.inf
-    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-    differing = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
-    errors = np.nan_to_num(np.abs(got[differing] - wanted[differing]), nan=np.inf, posinf=np.inf)
-    return float(errors.max(initial=0)), float(np.linalg.norm(errors) / max(got.size, 1) ** 0.5)
+    errors = nonzero_errors(actual, expected)
+    return float(errors.max(initial=0)), float(np.linalg.norm(errors) / max(actual.size, 1) ** 0.5)
 
 
 def _sizes(expected: np.ndarray) -> tuple[float, float]:

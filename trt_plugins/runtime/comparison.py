@@ -80,6 +80,13 @@ class Difference:
         return f"{self.name}: error {self.error:.3g} on values up to {self.largest:.3g}{verdict}"
 
 
+def nonzero_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """The size of each error between arrays of one shape. A misplaced NaN or infinity is infinite."""
+    got, wanted = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    differing = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
+    return np.nan_to_num(np.abs(got[differing] - wanted[differing]), nan=np.inf, posinf=np.inf)
+
+
 def difference(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: float) -> Difference:
     """NaN and infinity must sit in the same places."""
     if "O" in (actual.dtype.kind, expected.dtype.kind):
@@ -90,11 +97,9 @@ def difference(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: f
         return Difference(
             f"{name} of shape {got.shape}, expected {wanted.shape}", np.inf, largest, tolerance
         )
-    differing = (got != wanted) & ~(np.isnan(got) & np.isnan(wanted))
-    errors = np.nan_to_num(np.abs(got[differing] - wanted[differing]), nan=np.inf, posinf=np.inf)
     return Difference(
         name,
-        float(errors.max(initial=0)),
+        float(nonzero_errors(got, wanted).max(initial=0)),
         largest,
         0 if expected.dtype.kind in "iub" else tolerance,
         has_values(wanted),
