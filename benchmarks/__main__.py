@@ -1,21 +1,18 @@
 """python -m benchmarks TABLE... [--only NAME...] [--no-peers] [--json FILE]"""
 
 import argparse
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import detection, gpu, overhead, scaling, training, workloads
+from benchmarks import detection, gpu, overhead, results, scaling, training, workloads
 
-# The tables that repeat the rows of another, from channels-last input to channels-last output.
-CHANNELS_LAST = {"channels_last": "gpu", "channels_last_neighbours": "neighbours"}
 TABLES = (
     "gpu",
+    "real_shapes",
     "neighbours",
-    *CHANNELS_LAST,
     "training",
     "scaling",
     "overhead",
@@ -27,13 +24,11 @@ TABLES = (
 )
 
 
-def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[str, Any]]:
-    if table in ("gpu", "neighbours"):
-        return gpu.measure(workloads.rows(table, only), peers and table == "gpu")
-    if table in CHANNELS_LAST:
-        return gpu.measure(workloads.rows(CHANNELS_LAST[table], only), False, channels_last=True)
+def measure(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[str, Any]]:
+    if table in ("gpu", "real_shapes", "neighbours"):
+        return gpu.measure(workloads.rows(table, only), peers, compiled=table == "gpu")
     if table == "training":
-        return training.measure(workloads.rows("gpu", only), peers)
+        return training.measure(workloads.rows("gpu", only), peers, compiled=True)
     if table == "scaling":
         return scaling.measure(workloads.rows("gpu", only))
     if table == "detection":
@@ -53,16 +48,6 @@ def results(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[st
     )
 
 
-def summary(result: dict[str, Any]) -> str:
-    text = f"{result['row']:24}{result['type']:10}{result['us']:9.1f} us"
-    if "floor_us" in result:
-        text += f" {result['us'] / result['floor_us']:5.2f}x floor, target {result['target']} [{result['kernel']}]"
-    peers = result.get("peers", {}).items()
-    return text + "".join(
-        f"; {name} {peer if isinstance(peer, str) else round(peer, 1)}" for name, peer in peers
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("tables", nargs="+", choices=TABLES)
@@ -75,26 +60,17 @@ def main() -> None:
     if set(arguments.tables) != {"cpu"} and not torch.cuda.is_available():
         parser.error("every table but `cpu` needs a CUDA device")
 
-    stored = (
-        json.loads(arguments.json.read_text()) if arguments.json and arguments.json.exists() else {}
-    )
+    stored = results.load(arguments.json) if arguments.json else {}
     for table in arguments.tables:
         machine = (
             torch.cpu.get_capabilities()["cpu_name"]
             if table == "cpu"
             else torch.cuda.get_device_name()
         )
-        if stored.get(table, {}).get("machine") != machine:
-            stored[table] = {"machine": machine, "rows": {}}
-        stored[table]["pytorch"] = torch.__version__
-        for result in results(table, arguments.only, not arguments.no_peers):
-            entry = stored[table]["rows"].setdefault(f"{result['row']} {result['type']}", {})
-            entry.update(
-                json.loads(json.dumps(result), parse_float=lambda text: round(float(text), 3))
-            )
-            print(summary(entry), flush=True)
+        for result in measure(table, arguments.only, not arguments.no_peers):
+            print(results.summary(results.add(stored, table, machine, result)), flush=True)
             if arguments.json:
-                arguments.json.write_text(json.dumps(stored, indent=1) + "\n")
+                results.save(stored, arguments.json)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 import trt_plugins
 from benchmarks import timing
-from benchmarks.workloads import Function, Row
+from benchmarks.builders import Function
+from benchmarks.workloads import Row
 from models import networks
 from trt_plugins.runtime import runtimes
 

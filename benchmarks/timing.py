@@ -21,6 +21,10 @@ class WrongResult(Exception):
 
 def check(actual: Any, expected: Any, dtype: torch.dtype) -> None:
     for got, wanted in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        if not wanted.is_floating_point():
+            if not torch.equal(got, wanted):
+                raise WrongResult("other indices")
+            continue
         error = float((got.float() - wanted).norm() / wanted.norm())
         if not error <= _ALLOWED[dtype]:
             raise WrongResult(f"relative error {error:.2g}")
@@ -40,7 +44,7 @@ def event_time(run: Callable[[], Any], repeats: int = 25) -> float:
     """The median in µs, with the L2 cache flushed before each run."""
     events = [[torch.cuda.Event(enable_timing=True) for _ in "ab"] for _ in range(repeats)]
     # The host gets ahead while the GPU idles, so that no launch is late.
-    torch.cuda._sleep(10_000_000)
+    torch.cuda._sleep(200_000 * repeats)
     for start, end in events:
         flush_cache()
         start.record()
@@ -50,9 +54,14 @@ def event_time(run: Callable[[], Any], repeats: int = 25) -> float:
     return 1000 * statistics.median(start.elapsed_time(end) for start, end in events)
 
 
-def graph_time(run: Callable[[], Any]) -> float:
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def graph_time(run: Callable[[], Any], repeats: int = 25) -> float:
     """`event_time` of a CUDA graph's replays, fewer of them if it is slow."""
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         run()
@@ -62,9 +71,10 @@ def graph_time(run: Callable[[], Any]) -> float:
             run()
         finally:
             graph.capture_end()
-    return event_time(graph.replay, 25 if event_time(graph.replay, 2) < 2000 else 5)
+    return event_time(graph.replay, repeats if event_time(graph.replay, 1) < 2000 else 3)
 
 
+@functools.cache
 def copy_rate() -> float:
     """Bytes read and written per µs."""
     source, target = torch.randn(2, 1 << 28, device="cuda")
