@@ -238,12 +238,26 @@ def test_unaligned_tensors_find_a_kernel(name, device):
                 assert_matches(actual, expected, torch.float16, note=str(call))
 
 
+def room_for_packed_weights(call):
+    """The workspace for an empty batch, in each layout, if the op has weights."""
+    if call.op not in ("Deconv", "ConvND"):
+        return [0, 0]
+    (kind, (_, channels, *sizes)), *weights = call.types()
+    return [
+        native.Node(call.op, call.attributes | {"channels_last": last}).workspace_bound(
+            [(kind, shape), *weights]
+        )
+        for last, shape in enumerate([(0, channels, *sizes), (0, *sizes, channels)])
+    ]
+
+
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_workspace_is_bounded_and_never_shrinks(name, dtype):
     for seed in range(8):
         for call in nodes.calls_of(name, seed, dtype):
             by_attribute = native.Node(call.op, call.attributes | {"channels_last": 1})
             node, previous = native.Node(call.op, call.attributes), [0, 0]
+            packed = room_for_packed_weights(call)
             for step in range(6):
                 types = nodes.grown(call, step)
                 moved = [
@@ -255,8 +269,8 @@ def test_workspace_is_bounded_and_never_shrinks(name, dtype):
                     for kind, shape in types + node.infer(types)
                 )
                 bounds = [node.workspace_bound(types), by_attribute.workspace_bound(moved)]
-                for before, bound in zip(previous, bounds, strict=True):
-                    assert before <= bound <= 1.5 * tensors, str(call)
+                for before, bound, weights in zip(previous, bounds, packed, strict=True):
+                    assert before <= bound <= 1.5 * tensors + weights, str(call)
                 previous = bounds
 
 

@@ -66,9 +66,11 @@ void copy(const Call& call, const Tensor& from, const Tensor& to) {
 
 size_t workspace(const Call& call) {
   const RowMajorCopies copies(call, nullptr);
-  return std::min<double>(
-      copies.bytes + workspace_bound(call.op.cuda, copies.call_like(call, call.launch)),
-      call.workspace_limit());
+  const Call row_major = copies.call_like(call, call.launch);
+  const size_t of_kernel = workspace_bound(call.op.cuda, row_major);
+  // Only packed weights take a kernel past its limit.
+  const double excess = std::max(of_kernel - row_major.workspace_limit(), 0.0);
+  return std::min<double>(copies.bytes + of_kernel, call.workspace_limit() + excess);
 }
 
 // Null if there is none but the plain one, which needs no copies.

@@ -219,9 +219,9 @@ size_t workspace(const Call& call) {
   if (convolution.in_channels == 1 && convolution.out_channels == 1 && convolution.groups > 1)
     return 0;
   const PackedSizes bytes(call, convolution);
-  return std::min(
-      bytes.weights + bytes.per_position * (flat_frame_bound(convolution) + 2 * kPositions),
-      call.workspace_limit());
+  if (bytes.weights >= kMaxTunedOffset) return 0;
+  const double frame = bytes.per_position * (flat_frame_bound(convolution) + 2 * kPositions);
+  return bytes.weights + std::min(frame, call.workspace_limit());
 }
 
 // How many positions one pass can compute, in whole blocks.
@@ -262,7 +262,7 @@ Staging choose_staging(const FlatConvolution& shape, Packing& packing, bool alon
 
 bool applies(const Call& call) {
   const auto shape = FlatConvolution::of(call.geometry<Convolution>());
-  return shape && PackedSizes(call, *shape).weights / sizeof(uint4) < kMaxTunedOffset &&
+  return shape && workspace(call) > 0 &&
          kMostPasses * positions_per_pass(call, *shape) >= shape->length;
 }
 

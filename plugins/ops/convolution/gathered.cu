@@ -95,9 +95,7 @@ double packed_bytes(const Call& call) {
   return Sizes(call.geometry<Convolution>(), size_of(call.type())).packed_bytes();
 }
 
-double needed_bytes(const Call& call) {
-  return packed_bytes(call) + copied_chunks(call) * sizeof(uint4);
-}
+double copied_bytes(const Call& call) { return copied_chunks(call) * sizeof(uint4); }
 
 std::optional<PlanAndTaps> plan_of(const Call& call) {
   const auto& shape = call.geometry<Convolution>();
@@ -108,12 +106,13 @@ std::optional<PlanAndTaps> plan_of(const Call& call) {
 }
 
 size_t workspace(const Call& call) {
-  return has_enough_channels(call) ? std::min(needed_bytes(call), call.workspace_limit()) : 0;
+  if (!has_enough_channels(call) || packed_bytes(call) >= kMaxTunedOffset) return 0;
+  return packed_bytes(call) + std::min(copied_bytes(call), call.workspace_limit());
 }
 
 bool applies(const Call& call) {
   if (!has_tensor_cores(call) || !has_enough_channels(call) || !call.inputs[0].aligned(16) ||
-      needed_bytes(call) > call.workspace_limit() || copied_chunks(call) > INT32_MAX ||
+      copied_bytes(call) > call.workspace_limit() || copied_chunks(call) > INT32_MAX ||
       stages_of(64) < kLeastStages)
     return false;
   const auto planned = plan_of(call);
