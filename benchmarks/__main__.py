@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from benchmarks import detection, gpu, overhead, results, scaling, training, workloads
+from benchmarks import detection, gpu, overhead, results, scaling, sweep, training, workloads
 
 TABLES = (
     "gpu",
     "real_shapes",
     "neighbours",
     "training",
+    "sweep",
     "scaling",
     "overhead",
     "detection",
@@ -29,6 +30,8 @@ def measure(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[st
         return gpu.measure(workloads.rows(table, only), peers, compiled=table == "gpu")
     if table == "training":
         return training.measure(workloads.rows("gpu", only), peers, compiled=True)
+    if table == "sweep":
+        return sweep.measure(only)
     if table == "scaling":
         return scaling.measure(workloads.rows("gpu", only))
     if table == "detection":

@@ -9,6 +9,19 @@ import torch
 
 from benchmarks.builders import BUILDERS, Workload
 
+# Options that a description leaves out at these values.
+_USUAL = {
+    **dict.fromkeys(["groups", "group_size"], 1),
+    **dict.fromkeys(["padding", "output_padding"], 0),
+    **dict.fromkeys(["aligned", "along_x", "bias_and_relu", "ceil_mode", "return_indices"], False),
+    "dilation_patch": [1, 1],
+    "first_shift": [0, 0],
+}
+
+
+def _joined(value: Any) -> str:
+    return "×".join(map(str, value)) if isinstance(value, list) else str(value)
+
 
 @dataclass
 class Row:
@@ -27,6 +40,17 @@ class Row:
 
     def dtypes(self) -> list[str]:
         return self.types or list(self.target) or ["float16", "float32"]
+
+    def describe(self) -> str:
+        """The shape and options, such as "2×64×56×128, patch size 9×9"."""
+        parts = [_joined(self.shape)]
+        for name, value in self.options.items():
+            if name == "percent_of_side":
+                parts.append("each {} to {}% of a side".format(*value))
+            elif name not in _USUAL or value != _USUAL[name]:
+                label = name.replace("_", " ")
+                parts.append(label if value is True else f"{label} {_joined(value)}")
+        return ", ".join(parts)
 
     def build(self, dtype: str, device: str) -> Workload:
         def random(*shape: int) -> torch.Tensor:
