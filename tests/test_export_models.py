@@ -183,3 +183,25 @@ def test_state_and_inputs_are_as_they_were_and_the_file_holds_that_state(export,
     assert_matches(
         hosts.run_session(hosts.session(tmp_path / "model.onnx"), [x]), twin.eval()(given)
     )
+
+
+def test_model_that_sets_cudnns_flags(export):
+    def without_cudnn(x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return x.sin()
+
+    with torch.backends.cudnn.flags(allow_tf32=True):
+        export(hosts.Function(without_cudnn), feature_map(), dynamo=False)
+        assert torch.backends.cudnn.allow_tf32
+
+
+def test_module_that_inherits_from_a_lookup(export):
+    class Learned(blocks.CorrBlock, nn.Module):
+        def __init__(self):
+            nn.Module.__init__(self)
+            self.project = nn.Conv2d(3, 3, 1)
+
+    block = Learned()
+    model = hosts.Function(lambda x: block.project(x))
+    model.block = block
+    export(model, feature_map(), dynamo=False)

@@ -17,6 +17,10 @@ _METHODS = (types.MethodType, types.BuiltinMethodType)
 _NAMESAKES = ("torchvision.ops.",)
 # The attribute by which one of our stand-ins points to the function that it stands in for.
 ORIGINAL = "_trt_plugins_original"
+OTHER_ARGUMENTS = "it has a known name, but not that block's arguments"
+_OTHER_KERNEL = (
+    "several blocks have its name, and its module holds no kernel that shows which it is"
+)
 
 
 class Function:
@@ -31,6 +35,10 @@ class Function:
         self.names = tuple(p.name for p in named)
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         self.keyword_only = tuple(p.name for p in named if p.kind is p.KEYWORD_ONLY)
+
+    def variables(self) -> dict[str, Any]:
+        """The global variables of its module."""
+        return getattr(inspect.unwrap(self.original), "__globals__", {})
 
     def in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
         """With defaults filled in. None if the call has other arguments than the named ones."""
@@ -64,6 +72,8 @@ class Target:
     setup: Function | None = None
     #: The (module, name) pairs by which a function is reached.
     places: list[tuple[Any, str]] = field(default_factory=list)
+    #: Why `rules` is empty, if it is.
+    misfit: str = OTHER_ARGUMENTS
 
     def __post_init__(self) -> None:
         self.key = (
@@ -112,7 +122,11 @@ def _targets_of(subject: Any, label: str, rules: list[Rule]) -> Iterator[Target]
             if (rule.method, rule.setup) == (method, setup_name)
             and _accepts(rule.replacement, setup or function)
         ]
-        yield Target(subject, label, fitting, method, function, setup_name, setup)
+        shown = [
+            rule for rule in fitting if not rule.evidence or rule.evidence(function.variables())
+        ]
+        misfit = _OTHER_KERNEL if fitting and not shown else OTHER_ARGUMENTS
+        yield Target(subject, label, shown, method, function, setup_name, setup, misfit=misfit)
 
 
 def _named_values(classes: Iterable[type]) -> Iterator[tuple[Any, str, Any]]:

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from trt_plugins import ops
-from trt_plugins.capture import discovery, functions, stand_ins
+from trt_plugins.capture import discovery, extensions, functions, stand_ins
 from trt_plugins.capture.arguments import untraced
 from trt_plugins.capture.ledger import Ledger
 from trt_plugins.capture.reach import Reach, class_of
 from trt_plugins.capture.session import Capture
+from trt_plugins.errors import PluginError
 
 _CONVOLUTIONS = {*functions.DECONVOLUTIONS, functional.conv1d, functional.conv2d, functional.conv3d}
 
@@ -106,7 +107,16 @@ class ExportCapture:
     def run_reference(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """With the originals, wherever they can run."""
         self._capture.is_reference, self._capture.ledger = True, self.reference_ledger
-        return stand_ins.run_within(self._capture, forward, *args, **kwargs)
+        try:
+            return stand_ins.run_within(self._capture, forward, *args, **kwargs)
+        except Exception as error:
+            kept = self.reference_ledger.kept()
+            if not kept or not extensions.cannot_run_here(error):
+                raise
+            raise PluginError(
+                f"the model cannot run here ({extensions.what_is_missing(error)}), "
+                f"and trt_plugins kept {'; '.join(kept)}"
+            ) from error
 
     def run_replaced(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # An exporter may trace more than once, and the last trace counts.

@@ -19,7 +19,7 @@ class Ledger:
             return
         if not verdict.replace:
             warnings.warn(f"trt_plugins kept {label}: {verdict.reason}", stacklevel=2)
-        elif verdict.reason.startswith("unchecked"):
+        elif verdict.is_unchecked:
             warnings.warn(f"trt_plugins replaced {label}, {verdict.reason}", stacklevel=2)
 
     def replacements(self) -> list[tuple[str, Verdict]]:

@@ -1,13 +1,21 @@
 """The blocks that research code copies from repository to repository, and our equivalents."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trt_plugins import ops
-from trt_plugins.compat import flownet2, gwcnet, mmcv, raft, spatial_correlation_sampler
+from trt_plugins.compat import (
+    cupy_correlation,
+    flownet2,
+    gwcnet,
+    mmcv,
+    raft,
+    spatial_correlation_sampler,
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,11 @@ class Rule:
     coordinates: tuple[int, ...] = ()
     #: Operations, by their ATen names, that the original may run beyond those usual for the op.
     operations: tuple[str, ...] = ()
+    #: The compiled module that the block calls. If that is missing, trials lend it our stand-in.
+    extension: str | None = None
+    #: For a block whose name and arguments do not say what it computes: whether the global
+    #: variables of its module show that it is this one.
+    evidence: Callable[[Mapping[str, Any]], bool] | None = None
 
 
 #: Blocks from these modules are who they say they are, so only their numbers are compared.
@@ -59,6 +72,21 @@ def _sample(
     return spatial_correlation_sampler.spatial_correlation_sample(
         a, b, kernel, patch, stride, padding, dilation, step
     )
+
+
+def _sample_around(
+    a: Tensor, b: Tensor, flow: Any, coords: Any, kernel: Any, patch: Any, *_: Any
+) -> Tensor:
+    """ptlflow's stand-in for RAFT's extension. Gives sums, as `[N, rows, columns, H, W]`.
+
+    Trials keep a call whose other arguments change the result.
+    """
+    if coords is None:
+        x, y = (torch.arange(a.shape[axis], device=a.device) for axis in (3, 2))
+        coords = torch.stack([flow[:, 0] + x, flow[:, 1] + y[:, None]], 1)
+    rows, columns = (patch, patch) if isinstance(patch, int) else patch
+    sums = ops.corr_lookup(a, [b], coords, (rows // 2, columns // 2)) * a.shape[1] ** 0.5
+    return sums.view(a.shape[0], columns, rows, *a.shape[2:]).transpose(1, 2).contiguous()
 
 
 def _carafe_by_unfold(self: Any, x: Tensor) -> Tensor:
@@ -93,8 +121,36 @@ def _raft_stereo(
     return raft.CorrBlock1D(fmap1, fmap2, num_levels, radius)
 
 
+def _raft_stereo_alternate(
+    self: Any, fmap1: Tensor, fmap2: Tensor, num_levels: int, radius: int
+) -> raft.AlternateCorrBlock1D:
+    return raft.AlternateCorrBlock1D(fmap1, fmap2, num_levels, radius)
+
+
 def _torchvision_raft(self: Any, fmap1: Tensor, fmap2: Tensor) -> raft.CorrBlock:
     return raft.CorrBlock(fmap1, fmap2, self.num_levels, self.radius)
+
+
+def _cupy_rules(
+    function: Callable[..., Tensor],
+    method: Callable[..., Tensor],
+    evidence: Callable[[Mapping[str, Any]], bool],
+) -> list[Rule]:
+    return [
+        Rule("FunctionCorrelation", function, None, evidence=evidence),
+        Rule("ModuleCorrelation", method, evidence=evidence),
+    ]
+
+
+def _is_liteflownet(variables: Mapping[str, Any]) -> bool:
+    """No other port takes a stride, so this one needs only that its kernel does not say otherwise."""
+    return cupy_correlation.KERNEL not in variables or cupy_correlation.has_kernel(
+        variables, 7, "{{intStride}}"
+    )
+
+
+def _corner_pool_rule(mode: str) -> Rule:
+    return Rule(f"{mode.title()}Pool", lambda self, x: ops.corner_pool(x, mode))
 
 
 _MMCV_CARAFE = ("kernel_size", "group_size", "scale_factor")
@@ -143,9 +199,49 @@ RULES: list[Rule] = [
     Rule("IterSpatialCorrelationSampler", _sampler, attributes=_SAMPLER),
     Rule("spatial_correlation_sample", _sample, None),
     Rule("iter_spatial_correlation_sample", _sample, None),
+    *_cupy_rules(
+        cupy_correlation.pwcnet,
+        lambda self, one, two: cupy_correlation.pwcnet(one, two),
+        lambda variables: cupy_correlation.has_kernel(variables, 9, 1),
+    ),
+    *_cupy_rules(
+        cupy_correlation.unflow,
+        lambda self, one, two: cupy_correlation.unflow(one, two),
+        lambda variables: cupy_correlation.has_kernel(variables, 21, 2),
+    ),
+    *_cupy_rules(
+        cupy_correlation.liteflownet,
+        lambda self, one, two, stride: cupy_correlation.liteflownet(one, two, stride),
+        _is_liteflownet,
+    ),
     Rule("build_gwc_volume", gwcnet.build_gwc_volume, None),
     Rule("CorrBlock", _raft, "__call__", setup="__init__", coordinates=(0,)),
     Rule("CorrBlock1D", _raft_stereo, "__call__", setup="__init__", coordinates=(0,)),
+    Rule(
+        "AlternateCorrBlock",
+        _raft,
+        "__call__",
+        setup="__init__",
+        coordinates=(0,),
+        extension="alt_cuda_corr",
+    ),
+    Rule(
+        "CorrBlockFast1D",
+        _raft_stereo,
+        "__call__",
+        setup="__init__",
+        coordinates=(0,),
+        extension="corr_sampler",
+        operations=("eye",),
+    ),
+    Rule(
+        "PytorchAlternateCorrBlock1D",
+        _raft_stereo_alternate,
+        "__call__",
+        setup="__init__",
+        coordinates=(0,),
+    ),
+    Rule("iter_translated_spatial_correlation_sample", _sample_around, None, coordinates=(2, 3)),
     Rule(
         "CorrBlock",
         _torchvision_raft,
@@ -162,4 +258,5 @@ RULES: list[Rule] = [
     ),
     Rule("RoIPoolFunction", mmcv.roi_pool, None, coordinates=(1,)),
     Rule("CornerPool", lambda self, x: ops.corner_pool(x, self.mode), attributes=("mode",)),
+    *map(_corner_pool_rule, ("top", "bottom", "left", "right")),
 ]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trt_plugins.capture import arguments, samples, trials, two_steps
+from trt_plugins.capture import arguments, extensions, samples, trials, two_steps
 from trt_plugins.capture.arguments import Description, Undescribable
 from trt_plugins.capture.discovery import Target
 from trt_plugins.capture.ledger import Ledger
@@ -17,13 +17,11 @@ from trt_plugins.capture.rules import Rule
 from trt_plugins.capture.trials import Verdict
 from trt_plugins.capture.two_steps import Pending
 from trt_plugins.capture.watching import Global
-from trt_plugins.errors import PluginError, first_line
 from trt_plugins.ops._layouts import ROW_MAJOR, preferring
 from trt_plugins.ops._operator import is_transformed
 
 # A block whose settings change on every call would otherwise be tried on every call.
 _MOST_VERDICTS_PER_BLOCK = 64
-_MOST_KINDS_OF_CALL = 256
 # `torch.compile` hands only constants to a function that it runs while tracing, so captures and
 # blocks reach those functions by their ids.
 _by_id: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -86,7 +84,8 @@ class Capture:
         self.is_reference = False
         self.ledger = Ledger(warns=not exporting)
         self._verdicts: dict[str, dict[Description, Verdict]] = collections.defaultdict(dict)
-        self._accepted: frozenset[tuple[Any, ...]] = frozenset()
+        #: The kinds of call of its own functions that PyTorch has been seen to accept.
+        self.accepted: frozenset[tuple[Any, ...]] = frozenset()
         self.id = _id_of(self)
         make_known(self)
 
@@ -128,7 +127,7 @@ class Capture:
 
     def _rule_for(self, target: Target, block: Any, given: list[Any] | None) -> Rule | None:
         if len(target.rules) == 0 or given is None:
-            self.keep(target, "it has a known name, but not that block's arguments")
+            self.keep(target, target.misfit)
             return None
         for rule in target.rules:
             if all(hasattr(block, name) for name in rule.attributes):
@@ -240,52 +239,13 @@ class Capture:
             two_steps.catch_up(block, pending)
         return target.function.original(*args, **kwargs)
 
-    def call_function(
-        self,
-        op: str,
-        ours: Callable[..., Any],
-        original: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-    ) -> Any:
-        """A call of one of PyTorch's own functions, which `ours` computes too."""
-        if torch.compiler.is_dynamo_compiling():
-            return preferring(self.memory_format, ours, *args, **kwargs)
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            self._let_original_object(op, original, args, kwargs)
-        name = getattr(original, "_qualified_op_name", f"torch::{original.__name__}")
-        try:
-            result = preferring(self.memory_format, ours, *args, **kwargs)
-        except PluginError as error:
-            result = original(*args, **kwargs)
-            verdict = Verdict(False, f"our op cannot take this call ({first_line(error)})")
-        else:
-            verdict = Verdict(True, "known by identity", (op,))
-        self.ledger.add(name.replace("::", "."), verdict)
-        return result
-
-    def _let_original_object(
-        self, op: str, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        """Ours take calls that PyTorch refuses, so each new kind of call goes to PyTorch first."""
-        values = [*args, *kwargs.values()]
-        kind = op, *(x.shape if isinstance(x, Tensor) else repr(x) for x in values)
-        if kind in self._accepted or len(self._accepted) >= _MOST_KINDS_OF_CALL:
-            return
-        accepted, self._accepted = self._accepted, frozenset()
-        with torch.no_grad(), torch._C.DisableTorchFunction():
-            original(*args, **kwargs)
-        # Whether indices fit an unpooling depends on the size of the map that was pooled.
-        stale = {other for other in accepted if op == "PoolND" and other[0] == "UnpoolND"}
-        self._accepted = accepted - stale | {kind}
-
 
 def _run_first_step(pending: Pending, step: Callable[[], Any]) -> None:
     pending.has_run = True
     try:
         step()
     except Exception as error:
-        if not trials.cannot_run_here(error):
+        if not extensions.cannot_run_here(error):
             raise
 
 

@@ -7,7 +7,6 @@ The caller's own tensors are never used, since an example proves little and may 
 import concurrent.futures
 import contextlib
 import inspect
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trt_plugins.capture import operations, samples, two_steps, watching
+from trt_plugins.capture import extensions, operations, samples, two_steps, watching
 from trt_plugins.capture.arguments import Description, has_hooks
 from trt_plugins.capture.discovery import Function, Target
+from trt_plugins.capture.extensions import cannot_run_here
 from trt_plugins.capture.reach import names_in
 from trt_plugins.capture.rules import KNOWN_PACKAGES, Rule
 from trt_plugins.capture.samples import Sampler
@@ -29,12 +29,6 @@ THREAD_NAME = "trt_plugins trial"
 # Shares of the original's largest value. In float32, a lookup's normalised grid loses this much.
 _TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _FLOAT32_TOLERANCE, _TF32_TOLERANCE = 2e-4, 2e-3
-_MISSING_EXTENSION_OR_DEVICE = re.compile(
-    r"not compiled|compiled package|legacy autograd function|must be a cuda tensor|no cuda gpus"
-    r"|nvidia driver|implementation for device|not implemented (on|for) (the )?cpu|only.*(cuda|gpu)"
-    r"|name '\w*(cuda|cupy|_ext)\w*' is not defined",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -47,6 +41,8 @@ class Verdict:
     types: tuple[torch.dtype, ...] = ()
     #: The variables that it depends on, beside the block's settings.
     globals: tuple[watching.Global, ...] = field(default=(), compare=False)
+    #: Whether it is replaced although nothing could be compared.
+    is_unchecked: bool = False
 
 
 @dataclass
@@ -66,13 +62,6 @@ class Case:
 
 class _Refused(Exception):
     """The block is kept, for this reason."""
-
-
-def cannot_run_here(error: Exception) -> bool:
-    """Whether a compiled extension or a device is missing. Any other error is the model's own."""
-    if isinstance(error, NotImplementedError):
-        return not str(error) or bool(re.search("cpu|gpu|cuda|cupy", str(error), re.IGNORECASE))
-    return isinstance(error, ImportError) or bool(_MISSING_EXTENSION_OR_DEVICE.search(str(error)))
 
 
 def _floats(tree: Any) -> list[Tensor]:
@@ -182,8 +171,9 @@ class _Trial:
 
 
 class _Judge:
-    def __init__(self, case: Case) -> None:
-        self._case = case
+    def __init__(self, case: Case, is_lent: bool) -> None:
+        """`is_lent` says that its extension is missing, and that it has our stand-in for now."""
+        self._case, self._is_lent = case, is_lent
         self._is_known = case.target.label.startswith(KNOWN_PACKAGES)
         # The size and the watch of each trial in which the original ran.
         self._passed: list[tuple[tuple[Any, ...], Watch]] = []
@@ -307,10 +297,9 @@ class _Judge:
             any(self._try(size, size is sizes[-1]) for size in sizes)
             if self._failure and not self._passed and cannot_run_here(self._failure):
                 self._require_nothing_more_in_its_code()
-                reason = (
-                    f"unchecked, since the original cannot run here ({first_line(self._failure)})"
-                )
-                return Verdict(True, reason, tuple(sorted(self._ops)))
+                missing = extensions.what_is_missing(self._failure)
+                reason = f"unchecked, since the original cannot run here ({missing})"
+                return Verdict(True, reason, tuple(sorted(self._ops)), is_unchecked=True)
         if self._failure and (len(self._passed) < 3 or not self._types):
             raise _Refused(f"it does not run on other inputs ({first_line(self._failure)})")
         self._require_no_skipped_hooks()
@@ -318,7 +307,11 @@ class _Judge:
             self._require_no_open_branch()
         read = {key: seen for _, watch in self._passed for key, seen in watch.globals.items()}
         reason = "checked against the original"
-        if self._passed[0][1].our_ops:
+        calls_ours = bool(self._passed[0][1].our_ops)
+        if calls_ours and self._is_lent:
+            reason += f", with our op in place of {self._case.rule.extension}"
+            self._types = ()
+        elif calls_ours:
             reason += ", which itself calls our op"
         return Verdict(True, reason, tuple(sorted(self._ops)), self._types, tuple(read.values()))
 
@@ -337,8 +330,11 @@ def judge(case: Case) -> Verdict:
 
     def decide() -> Verdict:
         try:
-            with torch.set_grad_enabled(case.with_gradients):
-                return _Judge(case).verdict()
+            with (
+                torch.set_grad_enabled(case.with_gradients),
+                extensions.lent(case.rule.extension, case.target.function.variables()) as is_lent,
+            ):
+                return _Judge(case, is_lent).verdict()
         except _Refused as reason:
             return Verdict(False, str(reason))
         except Exception as error:

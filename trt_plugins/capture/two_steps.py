@@ -120,7 +120,7 @@ def catch_up(block: Any, pending: Pending) -> None:
 
 def attribute_finder(subject: type) -> Callable[[Any, str], Any]:
     """A `__getattr__` for the block's class, which runs a pending first step."""
-    inherited = without_stand_in(getattr(subject, "__getattr__", None))
+    own = without_stand_in(vars(subject).get("__getattr__"))
 
     def find(block: Any, name: str) -> Any:
         pending = pending_on(block)
@@ -135,8 +135,12 @@ def attribute_finder(subject: type) -> Callable[[Any, str], Any]:
             pending.capture.keep(pending.target, f"the model reads its attribute '{name}'")
             catch_up(block, pending)
             return getattr(block, name)
+        if own is not None:
+            return own(block, name)
+        # A subclass may bring in another base, such as nn.Module, after this class.
+        inherited = getattr(super(subject, block), "__getattr__", None)
         if inherited is None:
             raise AttributeError(f"'{type(block).__name__}' object has no attribute '{name}'")
-        return inherited(block, name)
+        return inherited(name)
 
     return find

@@ -3,6 +3,7 @@
 from trt_plugins.compat import (
     caffe,
     cntk,
+    cupy_correlation,
     flownet2,
     gwcnet,
     mmcv,
@@ -15,6 +16,7 @@ from trt_plugins.compat._stand_ins import install
 __all__ = [
     "caffe",
     "cntk",
+    "cupy_correlation",
     "flownet2",
     "gwcnet",
     "install",

@@ -1,5 +1,6 @@
 """Stand-ins for compiled packages that no longer build, so that models which import them load."""
 
+import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
@@ -10,7 +11,12 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from trt_plugins import ops
-from trt_plugins.compat import _mmcv_detection, spatial_correlation_sampler
+from trt_plugins.compat import (
+    _extensions,
+    _mmcv_detection,
+    cupy_correlation,
+    spatial_correlation_sampler,
+)
 from trt_plugins.errors import PluginError
 
 
@@ -75,6 +81,51 @@ _CONTENTS: dict[str, dict[str, Any]] = {
     # flownet2's extension resizes its output, which cannot be exported. Its module is replaced instead.
     "correlation_cuda": {},
 }
+# Repositories build these in a folder of their own, which may join `sys.path` at any time. So they
+# are supplied only once an import has failed to find them.
+_LAST_RESORTS: dict[str, dict[str, Any]] = {
+    **{
+        f"{mode}_pool": _extensions.corner_pool(mode) for mode in ("top", "bottom", "left", "right")
+    },
+    "corr_sampler": _extensions.CORR_SAMPLER,
+    "cupy": {
+        "memoize": lambda **_: lambda function: function,
+        "util": types.SimpleNamespace(memoize=lambda **_: lambda function: function),
+        # einops and SciPy ask whether their arguments are of this type once CuPy is imported.
+        "ndarray": type("ndarray", (), {}),
+    },
+}
+# ptlflow and others take a slower path without this one, and `install` must not change their path.
+_NEVER_INSTALLED = {"alt_cuda_corr": _extensions.ALT_CUDA_CORR}
+
+
+def stand_in_for(name: str) -> types.ModuleType:
+    """A new module that stands in for the compiled one of that name."""
+    module = _StandIn(name, "A stand-in made by trt_plugins.compat.install().")
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    vars(module).update((_CONTENTS | _LAST_RESORTS | _NEVER_INSTALLED)[name])
+    return module
+
+
+def _importer_has_correlation_kernel() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return cupy_correlation.KERNEL in frame.f_code.co_names
+
+
+class _LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
+        # Other code tries to import CuPy to learn whether it is there.
+        if name not in _LAST_RESORTS or (name == "cupy" and not _importer_has_correlation_kernel()):
+            return None
+        return importlib.machinery.ModuleSpec(name, self)
+
+    def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
+        return stand_in_for(spec.name)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        pass
 
 
 def _is_missing(name: str) -> bool:
@@ -91,14 +142,17 @@ def _is_missing(name: str) -> bool:
 
 
 def install() -> list[str]:
-    """Stands in for the missing ones of mmcv's extension, spatial_correlation_sampler and
-    flownet2's correlation_cuda. Call it before importing the model. Returns the names it added.
+    """Stands in for compiled packages that are missing. Call it before importing the model.
+
+    mmcv's extension, spatial_correlation_sampler and flownet2's correlation_cuda are added at once.
+    CornerNet's pools, RAFT-Stereo's corr_sampler, and CuPy for the correlation of PWC-Net and
+    LiteFlowNet are supplied when an import of them would fail.
+
+    Returns:
+        The names that it added at once.
     """
     missing = [name for name in _CONTENTS if _is_missing(name)]
-    for name in missing:
-        module = sys.modules[name] = _StandIn(
-            name, "A stand-in made by trt_plugins.compat.install()."
-        )
-        module.__spec__ = importlib.machinery.ModuleSpec(name, None)
-        vars(module).update(_CONTENTS[name])
+    sys.modules.update({name: stand_in_for(name) for name in missing})
+    if not any(isinstance(finder, _LastResort) for finder in sys.meta_path):
+        sys.meta_path.append(_LastResort())
     return missing

@@ -1,5 +1,6 @@
 """RAFT's and RAFT-Stereo's correlation blocks: made once per image pair, called once per update."""
 
+import torch
 from torch import Tensor
 
 from trt_plugins import ops
@@ -32,3 +33,20 @@ class CorrBlock1D:
 
     def __call__(self, coords: Tensor) -> Tensor:
         return ops.corr_lookup(self.fmap1, self.pyramid, coords[:, :1], (0, self.radius))
+
+
+class AlternateCorrBlock1D:
+    """RAFT-Stereo's `alt` mode. Unlike `CorrBlock1D`, it searches the row that `coords` names."""
+
+    def __init__(self, fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, radius: int = 4) -> None:
+        self.radius, self.fmap1 = radius, _arranged(fmap1)
+        self.pyramid = ops.corr_pyramid(fmap2, num_levels, along_x=True)
+
+    def __call__(self, coords: Tensor) -> Tensor:
+        # One lookup would halve y too from level to level, but these levels keep their height.
+        x, y = coords[:, :1], coords[:, 1:]
+        windows = [
+            ops.corr_lookup(self.fmap1, [level], torch.cat([x / 2**at, y], 1), (0, self.radius))
+            for at, level in enumerate(self.pyramid)
+        ]
+        return torch.cat(windows, 1)

@@ -69,11 +69,17 @@ def _without_tf32() -> Iterator[None]:
     cudnn: Any = torch.backends.cudnn
     backends = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]
     settings = [backend.fp32_precision for backend in backends]
+    # `cudnn.flags()` reads this older switch, which raises unless it agrees with the newer ones.
+    was_allowed = None
+    with contextlib.suppress(RuntimeError):
+        was_allowed, cudnn.allow_tf32 = cudnn.allow_tf32, False
     try:
         for backend in backends:
             backend.fp32_precision = "ieee"
         yield
     finally:
+        if was_allowed is not None:
+            cudnn.allow_tf32 = was_allowed
         for backend, setting in zip(backends, settings, strict=True):
             backend.fp32_precision = setting
 

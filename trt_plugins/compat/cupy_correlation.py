@@ -1,0 +1,45 @@
+"""The CuPy correlation of the PyTorch ports of PWC-Net, LiteFlowNet and UnFlow.
+
+All three call it `FunctionCorrelation`, and write its window into the kernel's source.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from trt_plugins import ops
+
+#: The variable that holds the source of the forward kernel.
+KERNEL = "kernel_Correlation_updateOutput"
+
+
+def pwcnet(one: Tensor, two: Tensor) -> Tensor:
+    """Means over the channels at 9 x 9 shifts, as `[N, 81, H, W]`."""
+    return ops.correlation(one, two, 9)
+
+
+def unflow(one: Tensor, two: Tensor) -> Tensor:
+    """Means at 21 x 21 shifts that are two pixels apart, as `[N, 441, H, W]`."""
+    return ops.correlation(one, two, 21, dilation_patch=2)
+
+
+def liteflownet(one: Tensor, two: Tensor, stride: int) -> Tensor:
+    """Means at 7 x 7 shifts, as `[N, 49, H / stride, W / stride]`. Shifts are `stride` apart too."""
+    return ops.correlation(one, two, 7, stride=stride, dilation_patch=stride)
+
+
+def has_kernel(variables: Mapping[str, Any], patch: int, step: int | str) -> bool:
+    """Whether a module's kernel averages products over `patch` x `patch` shifts, `step` apart."""
+    source = re.sub(r"//.*|[\s()]", "", str(variables.get(KERNEL)))
+    scaled = "" if step == 1 else f"*{step}"
+    statements = (
+        f"s2o=top_channel%{patch}-{patch // 2}{scaled};",
+        f"s2p=top_channel/{patch}-{patch // 2}{scaled};",
+        "x2=x1+s2o;",
+        "y2=y1+s2p;",
+        "+=patch_data[idxPatchData]*rbot1[idx2];",
+        "=total_sum/floatsumelems;",
+    )
+    return all(statement in source for statement in statements)
