@@ -117,7 +117,7 @@ def test_mismatched_shapes_leave_the_session_usable(op, host, device, capfd):
     expected = run(good)
     inputs = (
         [first[:, 1:].contiguous(), second]
-        if op in ("Deconv", "ConvND", "RoiPyramid")
+        if op in ("Deconv", "ConvND", "RoiPyramid", "VolumeLookup")
         else [first, second[..., 1:].contiguous()]
     )
     message = message_of(

@@ -35,6 +35,7 @@ class EveryOp(nn.Module):
         return (
             self.pack(a),
             ops.correlation(a, b, 3, kernel_size=3, stride=2),
+            ops.volume_lookup(ops.volume_pyramid(a, b, 2), 3 + b[:, :2], 1),
             ops.corr_lookup(a, ops.corr_pyramid(b, 2), 3 + b[:, :2], 1),
             self.deconv(a),
             ops.conv(a, self.conv.weight, self.conv.bias, 2, centered=True),

@@ -32,6 +32,7 @@ def every_op(x):
         "correlation": lambda: ops.correlation(x, x, (3, 3)),
         "scanline": lambda: ops.correlation(x, x, (1, 5), dilation_patch=(1, -1)),
         "corr_lookup": lambda: ops.corr_lookup(x, [x], 2 + x[:, :2].float(), 1),
+        "volume_lookup": lambda: ops.volume_lookup([x[:, :, :, None]], x[:, None, :, :, 0], (0, 1)),
         "depthwise": lambda: ops.conv_transpose(x, weight, None, 2, 1, groups=x.shape[1]),
         "deconv": lambda: dense(ops.conv_transpose, -1, 1, 2, 2),
         "conv": lambda: dense(functools.partial(ops.conv, centered=True), 1, -1, 2, 2),

@@ -58,12 +58,14 @@ def test_unpooling_collisions_follow_pytorch(device):
     assert_matches(actual, expected, exact=True)
 
 
-def test_lookup_coordinates(device):
+@pytest.mark.parametrize("name", ["corr_lookup", "volume_lookup"])
+def test_lookup_coordinates(name, device):
     for seed in range(6):
-        case = cases.make("corr_lookup", seed)
-        actual, cotangent = gradients(case.ours, case.inputs(device=device), 3)
-        expected, _ = gradients(case.reference, case.inputs(torch.float64), 3, cotangent)
-        assert_matches(actual[2], expected[2], note=f"seed {seed}")
+        case = cases.make(name, seed)
+        count = len(case.features) + 1
+        actual, cotangent = gradients(case.ours, case.inputs(device=device), count)
+        expected, _ = gradients(case.reference, case.inputs(torch.float64), count, cotangent)
+        assert_matches(actual[-1], expected[-1], note=f"seed {seed}")
 
 
 @pytest.mark.parametrize("name", cases.TABLE)
@@ -79,7 +81,7 @@ def test_second_derivative_is_right_or_an_error(name, seed):
         return torch.autograd.grad(sum(grad.square().sum() for grad in first), leaves)
 
     metric = getattr(case.ours, "keywords", {}).get("metric", "product")
-    if name in ("roi_pool", "roi_pyramid", "corr_lookup") or metric != "product":
+    if name in ("roi_pool", "roi_pyramid", "corr_lookup", "volume_lookup") or metric != "product":
         with pytest.raises(PluginError, match="second derivatives are not implemented"):
             second(case.ours)
     else:

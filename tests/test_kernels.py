@@ -18,6 +18,7 @@ CASES_OF = {
     "Carafe": ["carafe", "carafe_logits"],
     "Correlation": ["correlation"],
     "CorrLookup": ["corr_lookup"],
+    "VolumeLookup": ["volume_lookup"],
     "Deconv": ["conv_transpose"],
     "ConvND": ["conv"],
     "RoiMaxPool": ["roi_pool"],
@@ -133,7 +134,11 @@ def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
             expected[0][beyond_the_map(call) & (actual[0] == 0)] = 0
         assert_matches(actual, expected, dtype, note=str(call))
         spoiled += not expected[0].isfinite().all()
-    assert spoiled or op in ("RoiMaxPoolGradient", "RoiPyramidGradient")
+    assert spoiled or op in (
+        "RoiMaxPoolGradient",
+        "RoiPyramidGradient",
+        "VolumeLookupLevelGradient",
+    )
 
 
 @pytest.mark.gpu

@@ -49,7 +49,8 @@ def test_results_gradients_and_strides(name, device):
             assert all(y.is_contiguous() for y in as_list(case.ours(*inputs)))
             preserved = as_list(in_format(case, torch.preserve_format)(*inputs))
             assert_matches(preserved, expected[0])
-            follows = torch.Tensor.is_contiguous if inputs[0].is_contiguous() else is_channels_last
+            first = inputs[-1] if name == "volume_lookup" else inputs[0]
+            follows = torch.Tensor.is_contiguous if first.is_contiguous() else is_channels_last
             assert all(map(follows, preserved))
 
 

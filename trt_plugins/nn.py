@@ -132,6 +132,16 @@ class CorrLookup(_Configured):
         return ops.corr_lookup(fmap1, pyramid, coords, **self._settings())
 
 
+class VolumeLookup(_Configured):
+    def __init__(
+        self, radius: Ints = 4, *, memory_format: torch.memory_format = torch.contiguous_format
+    ) -> None:
+        super().__init__(radius=radius, memory_format=memory_format)
+
+    def forward(self, volumes: Sequence[Tensor], coords: Tensor) -> Tensor:
+        return ops.volume_lookup(volumes, coords, **self._settings())
+
+
 class _Convolution(_Configured):
     def __init__(
         self,

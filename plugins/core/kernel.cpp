@@ -23,7 +23,8 @@ Type Call::type() const {
 
 Layout Call::layout() const {
   const int leading = op.leading_input();
-  return leading < 0 ? Layout::RowMajor : inputs[leading].layout;
+  if (leading < 0) return Layout::RowMajor;
+  return (op.input(leading).is_feature_map() ? inputs[leading] : outputs[0]).layout;
 }
 
 double Call::workspace_limit() const {

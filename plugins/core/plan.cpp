@@ -71,7 +71,8 @@ Plan::Plan(const Node& node, std::vector<Tensor> inputs, std::vector<Tensor> out
   const std::vector<Tensor> expected = node.outputs_for(inputs_);
   naming(op.name, [&] {
     check_outputs(op, outputs_, expected);
-    const Tensor& leading = inputs_[std::max(op.leading_input(), 0)];
+    const int first = std::max(op.leading_input(), 0);
+    const Tensor& leading = op.input(first).is_feature_map() ? inputs_[first] : outputs_[0];
     for (size_t at = 0; at < inputs_.size(); ++at)
       check_layout(node, op.input(at), inputs_[at], leading);
     for (size_t at = 0; at < outputs_.size(); ++at)

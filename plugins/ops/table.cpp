@@ -2,17 +2,18 @@
 
 // One row per folder, each of which describes its op, and any gradient ops, in a namespace of its
 // name.
-#define OPS(ROW)    \
-  ROW(carafe)       \
-  ROW(correlation)  \
-  ROW(corr_lookup)  \
-  ROW(deconv)       \
-  ROW(conv)         \
-  ROW(roi_max_pool) \
-  ROW(roi_pyramid)  \
-  ROW(nms)          \
-  ROW(corner_pool)  \
-  ROW(pool)         \
+#define OPS(ROW)     \
+  ROW(carafe)        \
+  ROW(correlation)   \
+  ROW(corr_lookup)   \
+  ROW(volume_lookup) \
+  ROW(deconv)        \
+  ROW(conv)          \
+  ROW(roi_max_pool)  \
+  ROW(roi_pyramid)   \
+  ROW(nms)           \
+  ROW(corner_pool)   \
+  ROW(pool)          \
   ROW(unpool)
 
 #define DECLARE(folder)       \

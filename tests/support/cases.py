@@ -156,6 +156,43 @@ def corr_lookup(draw):
     )
 
 
+def volume_lookup(draw):
+    along_x, channels = draw.random() < 0.4, draw.choice([1, 1, draw.size(11, 2)])
+    radius = 0 if along_x else draw.size(5, 1, 0), draw.size(4 if draw.usual else 9, 1, 0)
+    batch, height, width = draw.size(3, 1), draw.size(7, 2), draw.size(11, 2)
+    rows, columns = 1 if along_x else draw.size(15, 3), draw.size(21, 4)
+    shapes = [
+        (channels, max(rows >> at, 1), max(columns >> at, 1)) for at in range(draw.size(4, 2))
+    ]
+    # The axis that a stereo volume, or one of a single channel, does without.
+    spare = (4,) if along_x else (3,) * (channels == 1 and draw.random() < 0.8)
+    spread = torch.tensor([columns, rows]).view(2, 1, 1)
+    coords = (1.6 * draw.uniform_tensor(batch, 2, height, width) - 0.3) * spread
+
+    def ours(*inputs, **options):
+        return ops.volume_lookup(inputs[:-1], inputs[-1], radius, **options)
+
+    def reference(*inputs):
+        *levels, coords = inputs
+        planes = []
+        for at, (level, shape) in enumerate(zip(levels, shapes, strict=True)):
+            centres = coords.to(level.dtype) / 2**at
+            x, y = centres[:, 0], torch.zeros_like(centres[:, 0]) if along_x else centres[:, 1]
+            by_column, by_row = _tents(x, radius[1], shape[2]), _tents(y, radius[0], shape[1])
+            cells = level.reshape(batch, height, width, *shape)
+            planes.append(torch.einsum("nhwcyx,nhwix,nhwjy->ncijhw", cells, by_column, by_row))
+        return torch.cat(planes, 1).flatten(1, 3)
+
+    levels = [draw.normal(batch, height, width, *shape).squeeze(spare) for shape in shapes]
+    return Case(ours, reference, levels, (coords[:, : 1 if along_x else 2],))
+
+
+def _tents(centres, radius, size):
+    """The weight of each of `size` cells, in a linear sample at each offset from each centre."""
+    places = centres[..., None] + torch.arange(-radius, radius + 1).to(centres)
+    return (1 - (places[..., None] - torch.arange(size).to(centres)).abs()).clamp(min=0)
+
+
 def _convolution_operands(draw, sizes, kernel, groups, channels, transposed):
     inner, outer = channels if transposed else channels[::-1]
     weight = draw.normal(groups * inner, outer, *kernel) / math.sqrt(
@@ -419,6 +456,7 @@ TABLE = {
     "carafe_logits": functools.partial(carafe, fused=True),
     "correlation": correlation,
     "corr_lookup": corr_lookup,
+    "volume_lookup": volume_lookup,
     "conv_transpose": conv_transpose,
     "conv": conv,
     "roi_pool": roi_pool,

@@ -178,6 +178,8 @@ def grown(call, step):
         )
         if name == "boxes":
             shape = (shape[0] + step, 5)
+        elif name == "levels" and call.op == "VolumeLookup":
+            shape = (shape[0], shape[1] + step, shape[2] + step, *shape[3:])
         elif name not in ("weight", "bias"):
             shape = (*shape[:2], *(size + step * factor for size in shape[2:]))
         types.append(native.TensorType(dtype, shape))

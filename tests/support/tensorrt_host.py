@@ -157,12 +157,15 @@ def descs(types, layouts=None):
 class Layer:
     """A plugin after its build phase, from attributes or fields, for a range of inputs.
 
-    `layouts` are those of the inputs. The host finds the formats that the outputs must then have.
+    `layouts` are those of the inputs, then of the outputs. The host finds the formats that the
+    outputs must have. Where the inputs leave that open, it takes the one that `layouts` asks for.
     """
 
     def __init__(self, creator, attributes, least, most, layouts=ALL_LINEAR):
         self.layouts = layouts
         self.creator, self.report, self.state = creator, Report(), []
+        if len(layouts) > len(least):
+            self.report.output_formats[0] = format_of(layouts[len(least)], 4)
         store = ctypes.CFUNCTYPE(None, ctypes.POINTER(Fields))(
             lambda fields: self.state.extend(fields.contents.read())
         )

@@ -69,10 +69,11 @@ int count_combinations(IPluginV3OneBuild& build, std::vector<DynamicPluginTensor
   return accepted;
 }
 
-// The first that the plugin accepts for an output.
+// The first that the plugin accepts for an output, counting from `preferred`.
 TensorFormat find_format(IPluginV3OneBuild& build, std::vector<DynamicPluginTensorDesc> tensors,
-                         int inputs, int position) {
-  for (int format = 0; format < kFormats; ++format) {
+                         int inputs, int position, TensorFormat preferred) {
+  for (int tried = 0; tried < kFormats; ++tried) {
+    const int format = (int(preferred) + tried) % kFormats;
     tensors[position].desc.format = TensorFormat(format);
     if (build.supportsFormatCombination(position, tensors.data(), inputs, tensors.size() - inputs))
       return TensorFormat(format);
@@ -121,6 +122,7 @@ struct Report {
   Layer* layer;
   size_t workspace;
   int32_t outputs, combinations, tactics, first_tactic, combination_limit;
+  // On entry, those that the caller prefers.
   TensorFormat output_formats[trt_plugins::kMaxOutputs];
   char identity[256], cache_id[1024], metadata[1024];
 };
@@ -198,7 +200,7 @@ const char* host_build(IPluginCreatorV3One* creator, const PluginFieldCollection
               "supportsFormatCombination refused tensor ", at);
     for (int at = 0; at < outputs; ++at)
       report->output_formats[at] = ranges[inputs + at].desc.format =
-          find_format(build, ranges, inputs, inputs + at);
+          find_format(build, ranges, inputs, inputs + at, report->output_formats[at]);
     report->combinations = count_combinations(build, ranges, inputs, 0);
     report->combination_limit = build.getFormatCombinationLimit();
     require(!build.configurePlugin(ranges.data(), inputs, &ranges[inputs], outputs),

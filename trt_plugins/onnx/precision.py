@@ -19,6 +19,7 @@ _OUR_LAYERS = (
     "Carafe",
     "Correlation",
     "CorrLookup",
+    "VolumeLookup",
     "Deconv",
     "ConvND",
     "RoiMaxPool",

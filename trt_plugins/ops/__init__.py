@@ -14,6 +14,7 @@ from trt_plugins.ops._pool import avg_pool, max_pool
 from trt_plugins.ops._roi_pool import roi_pool
 from trt_plugins.ops._roi_pyramid import roi_align, roi_pyramid
 from trt_plugins.ops._unpool import max_unpool
+from trt_plugins.ops._volume_lookup import volume_lookup, volume_pyramid
 
 __all__ = [
     "avg_pool",
@@ -31,4 +32,6 @@ __all__ = [
     "roi_align",
     "roi_pool",
     "roi_pyramid",
+    "volume_lookup",
+    "volume_pyramid",
 ]

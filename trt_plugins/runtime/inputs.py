@@ -142,7 +142,7 @@ def _row_major(
     if node.op_type == "Nms":
         # As scores these are distinct, and as groups they are 0, 1 or 2.
         return rng.uniform(0, 3, shape)
-    if node.op_type == "CorrLookup" and len(shape) == 4 and shape[1] <= 2:
+    if node.op_type in ("CorrLookup", "VolumeLookup") and len(shape) == 4 and shape[1] <= 2:
         return np.indices(shape[2:])[::-1][: shape[1]] + 2 * rng.standard_normal(shape)
     if node.op_type in ("UnpoolND", "MaxUnpool") and len(shape) == len(result):
         return _indices(shape, node, result, rng)

@@ -16,6 +16,7 @@ _SAMPLES: dict[str, tuple[dict[str, Any], list[tuple[int, ...]]]] = {
     "Carafe": ({"kernel_size": 3, "from_logits": 1}, [_MAP, (1, 36, 12, 16)]),
     "Correlation": ({"shifts": [3, 5], "shift_step": [2, 2]}, [_MAP, _MAP]),
     "CorrLookup": ({"radius": [1, 1]}, [_MAP, (1, 2, 12, 16), _MAP, (1, 4, 6, 8)]),
+    "VolumeLookup": ({"radius": [1, 1]}, [(1, 2, 6, 8), (1, 6, 8, 6, 8), (1, 6, 8, 3, 4)]),
     "Deconv": (
         {"strides": [2, 2], "pads": [1] * 4, "group": 4, "activation": "relu6"},
         [_MAP, (4, 1, 4, 4), (4,)],

@@ -67,7 +67,8 @@ bool supports(const Node& node, const DynamicPluginTensorDesc* tensors, int posi
     return false;
   if (!port.is_feature_map() || node.has_channels_last_shapes())
     return desc.format == TensorFormat::kLINEAR;
-  if (position != leading) return desc.format == tensors[leading].desc.format;
+  const int first_map = op.input(leading).is_feature_map() ? leading : input_count;
+  if (position != first_map) return desc.format == tensors[first_map].desc.format;
   return desc.format == TensorFormat::kLINEAR ||
          desc.format == channels_last_format(features, desc.dims.nbDims);
 }

@@ -9,14 +9,15 @@ from trt_plugins import native
 from trt_plugins.errors import PluginError
 from trt_plugins.onnx import graphs, inference, layout, opsets
 from trt_plugins.onnx.builder import Builder, Value
-from trt_plugins.onnx.portable import convolution, detection, matching, pooling, roi
+from trt_plugins.onnx.portable import convolution, detection, lookups, matching, pooling, roi
 from trt_plugins.onnx.report import Report
 
 OPSET = 18
 _FORMS: dict[str, Callable[..., Any]] = {
     "Carafe": matching.carafe,
     "Correlation": matching.correlation,
-    "CorrLookup": matching.corr_lookup,
+    "CorrLookup": lookups.corr_lookup,
+    "VolumeLookup": lookups.volume_lookup,
     "Deconv": convolution.deconv,
     "ConvND": convolution.conv,
     "RoiMaxPool": roi.roi_max_pool,

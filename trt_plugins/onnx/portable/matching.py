@@ -1,4 +1,4 @@
-"""CARAFE and the two correlations."""
+"""CARAFE and correlation."""
 
 import itertools
 import math
@@ -124,40 +124,3 @@ def correlation(
     volume = volume.leaky_relu(negative_slope)
     spare = -count % channel_multiple
     return volume.apply("Pad", [0, 0, 0, 0, 0, spare, 0, 0]) if spare else volume
-
-
-def corr_lookup(
-    g: Builder, fmap1: Value, coords: Value, *levels: Value, radius: Sequence[int]
-) -> Value:
-    """Samples the all-pairs volume, which the lookups of one pyramid share. All of it is float32."""
-    batch, channels, height, width = fmap1.shape
-    along_x, pixels, real = coords.shape[1] == 1, batch * height * width, DataType.FLOAT
-    centres = coords.permute(0, 2, 3, 1).reshape(pixels, 1, 1, 1 if along_x else 2)
-    if along_x:
-        centres = centres * g.constant([1, 0], real)
-    steps = np.stack(
-        np.meshgrid(*(np.arange(-reach, reach + 1) for reach in radius[::-1]), indexing="ij"), -1
-    )
-
-    planes = []
-    for at, level in enumerate(levels):
-        rows, columns = 1 if along_x else level.shape[2], level.shape[3]
-        key = fmap1.raw, level.raw, along_x
-        if key not in g.shared:
-            left = (fmap1.cast(real) / g.op("Cast", [channels], to=real).apply("Sqrt")).permute(
-                0, 2, 3, 1
-            )
-            if along_x:
-                volume = left @ level.cast(real).permute(0, 2, 1, 3)
-            else:
-                volume = left.reshape(batch, height * width, channels) @ level.cast(real).reshape(
-                    batch, channels, rows * columns
-                )
-            g.shared[key] = volume.reshape(pixels, 1, rows, columns)
-        grid = (centres * 2 ** (1 - at) + g.constant(2 * steps + 1, real)) / g.op(
-            "Cast", [columns, rows], to=real
-        ) - 1
-        planes.append(
-            g.shared[key].apply("GridSample", grid).reshape(batch, height, width, steps.size // 2)
-        )
-    return g.op("Concat", *planes, axis=3).permute(0, 3, 1, 2).cast(fmap1.type)
