@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from benchmarks import rivals, timing
 from benchmarks.builders import Workload
+from benchmarks.results import Result
 from benchmarks.workloads import Row
 from trt_plugins import native
 
@@ -16,7 +17,6 @@ LAUNCH_US = 5
 # Hopper's multiply-adds per µs.
 CUDA_CORES, TENSOR_CORES = 33e6, {"float16": 390e6, "bfloat16": 390e6, "float32": 195e6}
 ROW_MAJOR, CHANNELS_LAST = "row-major", "channels-last"
-Result = dict[str, Any]
 
 
 def reference(work: Workload) -> Any:

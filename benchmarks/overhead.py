@@ -10,6 +10,8 @@ import torch
 
 from benchmarks.workloads import Row
 
+# As a multiple of `torch.add`'s time.
+TARGET = 3
 _ROWS = [
     Row("carafe", "carafe", [1, 8, 8, 8], {"kernel_size": 5, "group_size": 1, "scale_factor": 2}),
     Row("correlation", "correlation", [1, 8, 8, 8], {"patch_size": (9, 9)}),
@@ -41,4 +43,11 @@ def measure() -> Iterator[dict[str, Any]]:
         # In turns, so that both meet the same state of the machine.
         bursts = [(burst_time(add), burst_time(call)) for _ in range(51)]
         peer, ours = map(statistics.median, zip(*bursts, strict=True))
-        yield {"row": row.name, "type": "float32", "us": ours, "peers": {"torch.add": peer}}
+        yield {
+            "row": row.name,
+            "type": "float32",
+            "us": ours,
+            "peers": {"torch.add": peer},
+            "target": TARGET,
+            "target_of": "peer",
+        }

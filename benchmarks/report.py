@@ -1,175 +1,161 @@
-"""Draws docs/performance.png and fills the tables of docs/performance.md from results.json."""
+"""Fills the tables of README.md and docs/performance.md from results.json, and draws the chart.
 
-import json
+In a page, `<!-- name -->` and `<!-- end -->` enclose the table of that name in TABLES.
+"""
+
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import matplotlib.pyplot as plt
+from benchmarks import chart, results, workloads
+from benchmarks.columns import COLUMNS, KERNEL_KINDS
+from benchmarks.results import Result
 
-DOCS = Path(__file__).parents[1] / "docs"
-# Within this share of a target counts as met.
-SLACK = 1.05
-Result = dict[str, Any]
-
-
-def best_peer(result: Result) -> tuple[str, float]:
-    return min(
-        ((name, us) for name, us in result["peers"].items() if not isinstance(us, str)),
-        key=lambda peer: peer[1],
-    )
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results.json"
+PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+HEADLINE_ROWS = ("carafe_fpn", "corr_flownetc", "corr_pwc2", "roi_c4", "deconv_dw", "deconv_pose")
+# The tables of single ops on the GPU, which the README sums up.
+OP_TABLES = ("gpu", "real_shapes", "neighbours")
 
 
-def time(us: float) -> str:
-    return f"{us:.1f}" if us < 100 else f"{us:.0f}"
+@dataclass
+class Table:
+    #: Its key in results.json.
+    source: str
+    columns: tuple[str, ...]
+    #: The table of workloads.toml that gives each row's model and shape.
+    described_in: str | None = None
+    shows_row: Callable[[str], bool] = lambda name: True
 
 
-def multiple(result: Result) -> str:
-    ratio, target = result["us"] / result["floor_us"], result["target"]
-    return (
-        "" if target is None else f"{ratio:.2f}" if ratio <= SLACK * target else f"**{ratio:.2f}**"
-    )
-
-
-def speedup(result: Result) -> str:
-    ratio = best_peer(result)[1] / result["us"]
-    return (
-        f"{ratio:.1f}"
-        if SLACK * ratio >= result.get("speedup_target", SLACK)
-        else f"**{ratio:.2f}**"
-    )
-
-
-def against_peer(key: str, target: str) -> Callable[[Result], str]:
-    """A column of times, each with its multiple of the peer's, and the target for that."""
-
-    def cell(result: Result) -> str:
-        if "peers" not in result:
-            return f"{time(result[key]) if key in result else '-'} ({result[target]:g})"
-        ratio = result[key] / best_peer(result)[1]
-        shown = f"{ratio:.2f}" if ratio <= SLACK * result[target] else f"**{ratio:.2f}**"
-        return f"{time(result[key])}: {shown}× ({result[target]:g})"
-
-    return cell
-
-
-def kernels_of(kind: str) -> Callable[[Result], str]:
-    return lambda result: f"{result['kernels'][kind]:.0f}"
-
-
-KINDS = ("Ours", "Convolutions", "Elementwise", "Layout", "Other")
-COLUMNS: dict[str, Callable[[Result], str]] = {
-    "µs": lambda result: time(result["us"]),
-    "Floor": lambda result: time(result["floor_us"]),
-    "× floor": multiple,
-    "Target": lambda result: f"{result['target']:g}" if result["target"] else "",
-    "Best peer": lambda result: f"{time(best_peer(result)[1])} {best_peer(result)[0]}",
-    "Peer, µs": lambda result: time(best_peer(result)[1]) if "peers" in result else "-",
-    "Speed-up": speedup,
-    "Target speed-up": lambda result: f"{result['speedup_target']:.2g}",
-    "× peer": lambda result: f"{result['us'] / best_peer(result)[1]:.1f}",
-    "`ort_session`": lambda result: time(result["session_us"]),
-    "`load_onnx`": against_peer("us", "target"),
-    "`accelerate`": against_peer("accelerate_us", "accelerate_target"),
-    **{kind: kernels_of(kind) for kind in KINDS},
-    "× time": lambda result: f"{result['time_ratio']:.1f}",
-    "× memory": lambda result: f"{result['memory_ratio']:.1f}",
-    "Peak MB": lambda result: f"{result['peak_bytes'] / 1e6:.0f}",
-    "Peer's MB": lambda result: f"{result['peer_peak_bytes'][best_peer(result)[0]] / 1e6:.0f}",
-}
+_OURS, _PEER = ("Our layout", "µs"), ("Best peer", "Peer, µs", "Speed-up")
+_AGAINST_FLOOR = (*_OURS, *_PEER, "Floor, µs", "× floor", "Target")
+_AGAINST_CUDNN = (
+    "cuDNN, bias and ReLU, µs",
+    "Speed-up on that",
+    "cuDNN alone, µs",
+    "Speed-up on cuDNN alone",
+)
+_IN_SESSION = ("µs", "Peer, µs", "Speed-up")
 TABLES = {
-    "gpu": ("µs", "Floor", "× floor", "Target", "Best peer", "Speed-up"),
-    "neighbours": ("µs", "× floor", "Target"),
-    "channels_last": ("µs", "Floor", "× floor", "Target"),
-    "channels_last_neighbours": ("µs", "× floor", "Target"),
-    "training": ("µs", "Best peer", "Speed-up", "Peak MB", "Peer's MB"),
-    "onnxruntime": ("µs", "Peer, µs", "Speed-up"),
-    "models": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
-    "networks": ("Peer, µs", "`ort_session`", "`load_onnx`", "`accelerate`"),
-    "networks_kernels": KINDS,
-    "cpu": ("µs", "Peer, µs", "Speed-up", "Target speed-up"),
-    "detection": ("µs", "Target", "Peer, µs", "Speed-up"),
-    "scaling": ("× time", "× memory"),
-    "overhead": ("µs", "Peer, µs", "× peer"),
+    "headline": Table("gpu", (*_OURS, *_PEER), "gpu", lambda name: name in HEADLINE_ROWS),
+    "gpu": Table("gpu", _AGAINST_FLOOR, "gpu"),
+    "cudnn": Table("gpu", (*_OURS, *_AGAINST_CUDNN), "gpu", lambda name: "deconv" in name),
+    "real_shapes": Table(
+        "real_shapes", (*_OURS, *_PEER, "Reached", "Target", "Unit"), "real_shapes"
+    ),
+    "neighbours": Table("neighbours", _AGAINST_FLOOR, "neighbours"),
+    "sweep": Table(
+        "sweep",
+        ("Calls", "Plain kernel", "Losses", "Median speed-up", "Worst speed-up", "Worst call"),
+    ),
+    "training": Table(
+        "training", (*_OURS, *_PEER, "× forward", "Target", "Peak MB", "Peer's MB"), "gpu"
+    ),
+    "detection": Table("detection", ("Time, µs", "Target", "Peer, µs", "Speed-up")),
+    "onnxruntime": Table("onnxruntime", _IN_SESSION, "gpu"),
+    "models": Table("models", (*_IN_SESSION, "Target speed-up")),
+    "cpu": Table("cpu", (*_IN_SESSION, "Target speed-up"), "cpu"),
+    "scaling": Table("scaling", ("× time", "× memory"), "gpu"),
+    "overhead": Table("overhead", ("µs", "Peer, µs", "× `torch.add`", "Target")),
+    "networks": Table("networks", ("Peer, µs", "`ort_session`", "`load_onnx`", "`accelerate`")),
+    "networks_kernels": Table("networks", KERNEL_KINDS),
 }
+# These are written once where both types agree.
+_WORDS = ("Our layout", "Best peer", "Target", "Unit", "Target speed-up")
 
 
-def table(name: str, stored: dict[str, Any]) -> str:
-    """One line per row, with its types side by side."""
-    by_row: dict[str, list[Result]] = {}
-    for result in stored["rows"].values():
-        by_row.setdefault(result["row"], []).append(result)
-    lines = [["Workload", *TABLES[name]], ["---"] * (1 + len(TABLES[name]))]
-    for row, results in by_row.items():
-        lines.append(
-            [
-                row,
-                *(
-                    " / ".join(filter(None, map(COLUMNS[column], results)))
-                    for column in TABLES[name]
-                ),
-            ]
-        )
-    return f"{stored['machine']}, PyTorch {stored['pytorch']}.\n\n" + "".join(
-        f"| {' | '.join(line)} |\n" for line in lines
+def _cell(column: str, of_line: list[Result]) -> str:
+    texts = [COLUMNS[column](result) for result in of_line]
+    return " / ".join(dict.fromkeys(texts) if column in _WORDS else texts)
+
+
+def _labels(
+    table: Table, name: str, rows: dict[str, workloads.Row], of_line: list[Result]
+) -> list[str]:
+    """The row's name with its model, and its shape."""
+    if not table.described_in:
+        return [name]
+    row = rows[name]
+    only_type = f"; {row.dtypes()[0]}" if len(of_line) == 1 else ""
+    return [f"{row.model} (`{name}`)", row.describe() + only_type]
+
+
+def _caption(stored: dict[str, Any], shown: list[Result], names_peers: bool) -> str:
+    caption = f"{stored['machine']}, PyTorch {stored['pytorch']}."
+    peers = {
+        name.partition(",")[0].removesuffix(" alone").replace("PyTorch", "eager PyTorch")
+        for result in shown
+        for name, us in result.get("peers", {}).items()
+        if not isinstance(us, str)
+    }
+    if names_peers and peers:
+        caption += f" Peers that were timed: {', '.join(sorted(peers, key=str.lower))}."
+    return caption
+
+
+def markdown(table: Table, stored: dict[str, Any]) -> str:
+    """A line per row and layout, with the types side by side."""
+    shown = [result for result in stored["rows"].values() if table.shows_row(result["row"])]
+    grouped: dict[tuple[str, str | None], list[Result]] = {}
+    for result in shown:
+        grouped.setdefault((result["row"], result.get("layout")), []).append(result)
+    rows = (
+        {row.name: row for row in workloads.rows(table.described_in)} if table.described_in else {}
     )
+    heading = ["Model", "Input and attributes"] if table.described_in else ["Workload"]
+    lines = [[*heading, *table.columns], ["---"] * (len(heading) + len(table.columns))]
+    previous = None
+    for (name, _), of_line in grouped.items():
+        labels = [""] * len(heading) if name == previous else _labels(table, name, rows, of_line)
+        lines.append(labels + [_cell(column, of_line) for column in table.columns])
+        previous = name
+    body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"{_caption(stored, shown, 'Best peer' in table.columns)}\n\n{body}"
 
 
-def chart(stored: dict[str, Any], path: Path) -> None:
-    figure, axes = plt.subplots(
-        1, 2, figsize=(11, 6), sharey=True, sharex=True, layout="constrained"
+def standing(stored: dict[str, Any]) -> str:
+    """A sentence that counts the losses and misses of single ops, and names the worst loss."""
+    measured = [
+        result for name in OP_TABLES for result in stored.get(name, {}).get("rows", {}).values()
+    ]
+    compared = [result for result in measured if "peers" in result]
+    losses = [result for result in compared if results.against_peer(result) > 1]
+    text = (
+        f"Over all rows, types and layouts, we miss our own target in {sum(map(results.misses, measured))} of "
+        f"{len(measured)} cases, and lose to a peer in {len(losses)} of the {len(compared)} that have one."
     )
-    names = list(dict.fromkeys(result["row"] for result in stored["rows"].values()))
-    for axis, dtype in zip(axes, ("float16", "float32"), strict=True):
-        results = [result for result in stored["rows"].values() if result["type"] == dtype]
-        places = [names.index(result["row"]) for result in results]
-        axis.barh(
-            [at - 0.2 for at in places],
-            [result["us"] for result in results],
-            0.4,
-            label="trt_plugins",
+    if losses:
+        worst = max(losses, key=results.against_peer)
+        text += (
+            f" The worst is `{worst['row']}` ({worst['type']}, {worst['layout']}), "
+            f"which takes {results.against_peer(worst):.1f} times its peer's time."
         )
-        axis.barh(
-            [at + 0.2 for at in places],
-            [best_peer(result)[1] for result in results],
-            0.4,
-            color="0.7",
-            label="best peer",
-        )
-        axis.scatter(
-            [result["floor_us"] for result in results],
-            places,
-            color="black",
-            marker="|",
-            s=150,
-            label="floor",
-        )
-        axis.set(
-            xscale="log",
-            xlabel="µs",
-            title=f"{dtype}, {stored['machine']}",
-            yticks=range(len(names)),
-            yticklabels=names,
-        )
-    axes[0].invert_yaxis()
-    axes[0].legend()
-    figure.savefig(path, dpi=90)
+    return text + "\n"
+
+
+def filled(page: str, stored: dict[str, Any]) -> str:
+    def content(name: str) -> str:
+        if name == "standing":
+            return standing(stored)
+        source = TABLES[name].source
+        return markdown(TABLES[name], stored[source]) if source in stored else "Not measured yet.\n"
+
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    return marked.sub(lambda found: found[1] + content(found[2]) + found[3], page)
 
 
 def main() -> None:
-    results, page = (
-        json.loads(Path(__file__).with_name("results.json").read_text()),
-        DOCS / "performance.md",
+    stored = results.load(RESULTS)
+    for page in PAGES:
+        page.write_text(filled(page.read_text(), stored))
+    main_table = stored["gpu"]
+    chart.draw(
+        list(main_table["rows"].values()), main_table["machine"], ROOT / "docs/performance.png"
     )
-    results["networks_kernels"] = results["networks"]
-    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
-    page.write_text(
-        marked.sub(
-            lambda found: found[1] + table(found[2], results[found[2]]) + found[3], page.read_text()
-        )
-    )
-    chart(results["gpu"], DOCS / "performance.png")
 
 
 if __name__ == "__main__":

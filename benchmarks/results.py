@@ -11,8 +11,14 @@ from benchmarks import rivals
 Result = dict[str, Any]
 # Within this share of a target counts as met.
 SLACK = 1.05
+MICROSECONDS = " µs"
 # What each kind of target is a multiple of.
 _UNITS = {"floor": "× floor", "bytes": "× floor", "peer": "× peer", "forward": "× forward"}
+
+
+def against_peer(result: Result) -> float:
+    """Our time as a multiple of the best peer's, or 0 if no peer was timed."""
+    return float(result["us"] / rivals.best(result.get("peers", {}))[1])
 
 
 def achieved(result: Result) -> float | None:
@@ -23,12 +29,12 @@ def achieved(result: Result) -> float | None:
         case "forward":
             return float(result["us"] / result["forward_us"])
         case "peer":
-            return result["us"] / rivals.best(result["peers"])[1] if "peers" in result else None
+            return against_peer(result) or None
     return float(result["us"])
 
 
 def unit(result: Result) -> str:
-    return _UNITS.get(result.get("target_of", "us"), " µs")
+    return _UNITS.get(result.get("target_of", "us"), MICROSECONDS)
 
 
 def misses(result: Result) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from benchmarks import gpu, results, rivals, sweep_calls, timing
-from benchmarks.results import Result
+from benchmarks import gpu, rivals, sweep_calls, timing
+from benchmarks.results import Result, against_peer
 from benchmarks.workloads import Row
 from trt_plugins import native
 
@@ -46,13 +46,9 @@ def try_call(row: Row, timed: bool = True) -> Iterator[Result]:
     torch.cuda.empty_cache()
 
 
-def against_peer(result: Result) -> float:
-    """Our time as a multiple of the best peer's, or 0 if it was not timed."""
-    return float(result["us"] / rivals.best(result["peers"])[1]) if "us" in result else 0
-
-
 def is_cliff(result: Result) -> bool:
-    return "wrong" in result or result["kernel"] == "plain" or against_peer(result) > results.SLACK
+    loses = "us" in result and against_peer(result) > 1
+    return loses or "wrong" in result or result["kernel"] == "plain"
 
 
 def describe(result: Result) -> str:
@@ -80,7 +76,7 @@ def summarise(tried: Iterable[Result]) -> Iterator[Result]:
             "type": "any",
             "calls": len(of_kind),
             "plain": sum(result["kernel"] == "plain" for result in of_kind),
-            "losses": sum(ratio > results.SLACK for ratio in ratios),
+            "losses": sum(ratio > 1 for ratio in ratios),
             "median_against_peer": ratios[len(ratios) // 2],
         }
 

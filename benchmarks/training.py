@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchmarks import gpu, rivals, timing
 from benchmarks.builders import Function, Workload
+from benchmarks.results import Result
 from benchmarks.workloads import Row
 from trt_plugins.ops._layouts import ROW_MAJOR, in_format
 
@@ -40,7 +41,7 @@ def with_backward(work: Workload, learned: int) -> Workload:
 
 def measure(
     rows: list[Row], peers: bool, channels_last: bool | None = None, compiled: bool = False
-) -> Iterator[gpu.Result]:
+) -> Iterator[Result]:
     """As `gpu.measure`, for the rows whose ops have backward kernels."""
     for row in (row for row in rows if row.op in LEARNED_INPUTS):
         learned = LEARNED_INPUTS[row.op]

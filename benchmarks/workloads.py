@@ -43,10 +43,12 @@ class Row:
 
     def describe(self) -> str:
         """The shape and options, such as "2×64×56×128, patch size 9×9"."""
-        parts = [_joined(self.shape)]
+        parts = [_joined(self.shape) + (", from logits" if self.op == "carafe_logits" else "")]
         for name, value in self.options.items():
             if name == "percent_of_side":
                 parts.append("each {} to {}% of a side".format(*value))
+            elif name == "dilation_patch" and value == [1, -1]:
+                parts.append("leftwards")
             elif name not in _USUAL or value != _USUAL[name]:
                 label = name.replace("_", " ")
                 parts.append(label if value is True else f"{label} {_joined(value)}")
