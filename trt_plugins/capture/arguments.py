@@ -154,6 +154,8 @@ def _describe(value: Any, first_map: Tensor, holds_places: bool) -> Description:
         return "list" if isinstance(value, list) else "tuple", entries
     if is_setting(value):
         return "constant", _frozen(value)
+    if type(value) is dict and all(is_setting(entry) for entry in value.values()):
+        return "settings", tuple((key, _frozen(entry)) for key, entry in value.items())
     raise Undescribable(f"it is given a {type(value).__name__}")
 
 

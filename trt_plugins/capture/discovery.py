@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from trt_plugins.capture.names import with_advice
 from trt_plugins.capture.rules import RULES, Rule
 
 # An autograd.Function's `apply` is either, depending on PyTorch's version.
@@ -17,7 +18,6 @@ _METHODS = (types.MethodType, types.BuiltinMethodType)
 _NAMESAKES = ("torchvision.ops.",)
 # The attribute by which one of our stand-ins points to the function that it stands in for.
 ORIGINAL = "_trt_plugins_original"
-OTHER_ARGUMENTS = "it has a known name, but not that block's arguments"
 _OTHER_KERNEL = (
     "several blocks have its name, and its module holds no kernel that shows which it is"
 )
@@ -72,12 +72,18 @@ class Target:
     setup: Function | None = None
     #: The (module, name) pairs by which a function is reached.
     places: list[tuple[Any, str]] = field(default_factory=list)
-    #: Why `rules` is empty, if it is.
-    misfit: str = OTHER_ARGUMENTS
+    #: Whether a rule fits its arguments, but lacks evidence.
+    lacks_evidence: bool = False
 
     def __post_init__(self) -> None:
         self.key = (
             f"{id(self.function.original if self.method is None else self.subject)}.{self.method}"
+        )
+        # The reasons for keeping it when no rule fits.
+        name, lacks = self.label.rpartition(".")[2], "it has a known name, but not that block's"
+        self.other_attributes = with_advice(f"{lacks} attributes", name)
+        self.other_arguments = with_advice(
+            _OTHER_KERNEL if self.lacks_evidence else f"{lacks} arguments", name
         )
 
 
@@ -125,8 +131,17 @@ def _targets_of(subject: Any, label: str, rules: list[Rule]) -> Iterator[Target]
         shown = [
             rule for rule in fitting if not rule.evidence or rule.evidence(function.variables())
         ]
-        misfit = _OTHER_KERNEL if fitting and not shown else OTHER_ARGUMENTS
-        yield Target(subject, label, shown, method, function, setup_name, setup, misfit=misfit)
+        lacks_evidence = bool(fitting) and not shown
+        yield Target(
+            subject,
+            label,
+            shown,
+            method,
+            function,
+            setup_name,
+            setup,
+            lacks_evidence=lacks_evidence,
+        )
 
 
 def _named_values(classes: Iterable[type]) -> Iterator[tuple[Any, str, Any]]:

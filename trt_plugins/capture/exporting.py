@@ -14,6 +14,7 @@ from trt_plugins.capture.arguments import untraced
 from trt_plugins.capture.ledger import Ledger
 from trt_plugins.capture.reach import Reach, class_of
 from trt_plugins.capture.session import Capture
+from trt_plugins.capture.suspects import Suspects
 from trt_plugins.errors import PluginError
 
 _CONVOLUTIONS = {*functions.DECONVOLUTIONS, functional.conv1d, functional.conv2d, functional.conv3d}
@@ -22,8 +23,9 @@ _CONVOLUTIONS = {*functions.DECONVOLUTIONS, functional.conv1d, functional.conv2d
 class _ExportedFunctions(functions.Functions):
     """Transposed convolutions stay as they are here, since they are rewritten in the file."""
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, capture: Capture, suspects: Suspects) -> None:
         super().__init__(capture, deconv="never")
+        self._suspects = suspects
         # The last flip: its result, its input, its axis, and both tensors' versions at the time.
         self._flip: tuple[Tensor, Tensor, int, tuple[int, int]] | None = None
         self._pooled: Tensor | None = None
@@ -31,7 +33,12 @@ class _ExportedFunctions(functions.Functions):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced(func, args, kwargs or {})
+        with self._suspects.marking():
+            return self._traced(func, args, kwargs or {})
+
+    def _traced(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if func in (torch.flip, Tensor.flip) and args:
             dims = [*args[1:], *kwargs.values()]
             return self._flipped(lambda: func(*args, **kwargs), args[0], dims)
@@ -41,7 +48,7 @@ class _ExportedFunctions(functions.Functions):
         if func in _CONVOLUTIONS and len(args) > 1 and torch.jit.is_tracing():
             groups = functions.argument(args, kwargs, 6, "groups", 1)
             args = (args[0], _with_known_shape(args[1], groups), *args[2:])
-        return super().__torch_function__(func, types, args, kwargs)
+        return self.take(func, args, kwargs)
 
     def _source_of(self, x: Tensor, axis: int) -> Tensor | None:
         """The tensor that x is the flip of, if neither has been written to since."""
@@ -95,6 +102,8 @@ class ExportCapture:
         self.modules = [value for value in reached if isinstance(value, nn.Module)]
         self._capture = Capture(discovery.find_targets(set(map(class_of, reached))), exporting=True)
         self.reference_ledger, self.ledger = Ledger(warns=False), Ledger(warns=False)
+        self._labels = {target.label for target in self._capture.targets.values()}
+        self.suspects = Suspects(self._labels)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -120,9 +129,9 @@ class ExportCapture:
 
     def run_replaced(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # An exporter may trace more than once, and the last trace counts.
-        self.ledger = Ledger(warns=False)
+        self.ledger, self.suspects = Ledger(warns=False), Suspects(self._labels)
         self._capture.is_reference, self._capture.ledger = False, self.ledger
-        with _ExportedFunctions(self._capture):
+        with _ExportedFunctions(self._capture, self.suspects):
             return stand_ins.run_within(self._capture, forward, *args, **kwargs)
 
     def skipped(self) -> list[tuple[str, str]]:

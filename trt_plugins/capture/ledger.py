@@ -2,6 +2,7 @@
 
 import collections
 import warnings
+from collections.abc import Container
 
 from trt_plugins.capture.trials import Verdict
 
@@ -33,7 +34,9 @@ class Ledger:
             if op_types.issuperset(verdict.ops)
         ]
 
-    def kept(self) -> list[str]:
+    def kept(self, but: Container[str] = ()) -> list[str]:
         return [
-            f"{label}: {verdict.reason}" for label, verdict in self.calls if not verdict.replace
+            f"{label}: {verdict.reason}"
+            for label, verdict in self.calls
+            if not verdict.replace and label not in but
         ]

@@ -89,6 +89,10 @@ def _sample_around(
     return sums.view(a.shape[0], columns, rows, *a.shape[2:]).transpose(1, 2).contiguous()
 
 
+def _irr_cost_volume(a: Tensor, b: Tensor, settings: dict[str, Any]) -> Tensor:
+    return ops.correlation(a, b, 2 * settings["max_disp"] + 1)
+
+
 def _carafe_by_unfold(self: Any, x: Tensor) -> Tensor:
     kernel = self.unfold.kernel_size
     return ops.carafe_logits(
@@ -214,6 +218,7 @@ RULES: list[Rule] = [
         lambda self, one, two, stride: cupy_correlation.liteflownet(one, two, stride),
         _is_liteflownet,
     ),
+    Rule("compute_cost_volume", _irr_cost_volume, None),
     Rule("build_gwc_volume", gwcnet.build_gwc_volume, None),
     Rule("CorrBlock", _raft, "__call__", setup="__init__", coordinates=(0,)),
     Rule("CorrBlock1D", _raft_stereo, "__call__", setup="__init__", coordinates=(0,)),
@@ -232,7 +237,6 @@ RULES: list[Rule] = [
         setup="__init__",
         coordinates=(0,),
         extension="corr_sampler",
-        operations=("eye",),
     ),
     Rule(
         "PytorchAlternateCorrBlock1D",

@@ -72,6 +72,8 @@ class Sampler:
         role, *details = description
         if role == "constant":
             return details[0]
+        if role == "settings":
+            return dict(details[0])
         if role in ("list", "tuple"):
             entries = [self.argument(entry) for entry in details[0]]
             return entries if role == "list" else tuple(entries)

@@ -127,12 +127,12 @@ class Capture:
 
     def _rule_for(self, target: Target, block: Any, given: list[Any] | None) -> Rule | None:
         if len(target.rules) == 0 or given is None:
-            self.keep(target, target.misfit)
+            self.keep(target, target.other_arguments)
             return None
         for rule in target.rules:
             if all(hasattr(block, name) for name in rule.attributes):
                 return rule
-        self.keep(target, "it has a known name, but not that block's attributes")
+        self.keep(target, target.other_attributes)
         return None
 
     def _result_types(

@@ -26,11 +26,8 @@ def corner_pool(mode: str) -> dict[str, Any]:
 
 
 def _sample_rows(volume: Tensor, coords: Tensor, radius: int) -> list[Tensor]:
-    """`volume` is `[N, H, W, W2]`. Its product with the identity is itself."""
-    batch, height, _, columns = volume.shape
-    identity = torch.eye(columns, dtype=volume.dtype, device=volume.device) * columns**0.5
-    level = identity[None, :, None].expand(batch, -1, height, -1)
-    return [ops.corr_lookup(volume.permute(0, 3, 1, 2), [level], coords[:, :1], (0, radius))]
+    """`volume` is `[N, H, W, W2]`."""
+    return [ops.volume_lookup([volume.unsqueeze(3)], coords[:, :1], (0, radius))]
 
 
 def _sample_rows_backward(

@@ -14,6 +14,7 @@ from trt_plugins.detection.base import Detector
 from trt_plugins.errors import PluginError, first_line
 from trt_plugins.exporting import detections, inputs, ranges
 from trt_plugins.exporting.check import Check
+from trt_plugins.exporting.misses import Misses
 from trt_plugins.exporting.subject import Call, Subject
 from trt_plugins.onnx import convert, graphs, half, inference, storage
 from trt_plugins.onnx.report import Report
@@ -63,8 +64,8 @@ def _measure_ranges(model: ir.Model, call: Call, report: Report) -> dict[ir.Valu
 def _describe_capture(subject: Subject, model: ir.Model, report: Report) -> None:
     ledger = subject.capture.ledger
     op_types = {node.op_type for node in filter(graphs.is_ours, graphs.every_node(model))}
-    report.replaced, report.kept = ledger.replaced(op_types), ledger.kept()
-    report.kept += [
+    report.replaced = ledger.replaced(op_types)
+    report.kept = [
         f"{label}: the model takes another path while it is exported"
         for label, _ in subject.capture.skipped()
     ]
@@ -143,7 +144,9 @@ def export(
             if dtype in _HALF_TYPES:
                 measure = functools.partial(_measure_ranges, call=call, report=report)
                 half.to_half(traced, _HALF_TYPES[dtype], measure)
+            misses = Misses(subject.capture, traced)
             convert.rewrite(traced, report, portable, deconv, bool(allows_tf32()))
+            report.kept[:0] = misses.lines()
             if detector:
                 traced.metadata_props.update(detector.description.as_metadata())
             storage.write_model(traced, draft, external_data)

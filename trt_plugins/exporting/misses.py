@@ -1,0 +1,54 @@
+"""Lists the blocks that look like ours, and that neither capture nor the graph's passes replaced."""
+
+import onnx_ir as ir
+
+from trt_plugins.capture.exporting import ExportCapture
+from trt_plugins.capture.names import with_advice
+from trt_plugins.capture.suspects import mark_of
+from trt_plugins.onnx import graphs
+
+# A block was found in the graph if one of these nodes of its own is gone.
+_ARITHMETIC = ("Mul", "MatMul", "Einsum", "GridSample", "MaxRoiPool", "MaxUnpool")
+_REASON = (
+    "its name is like one of ours, but no rule has it, and no node of ours came of its arithmetic"
+)
+
+
+def _origin_of(node: ir.Node) -> str:
+    return f"{node.name} {node.metadata_props.get('pkg.torch.onnx.stack_trace')}"
+
+
+class Misses:
+    """Make it just before the passes run, since it notes which nodes each block has."""
+
+    def __init__(self, capture: ExportCapture, model: ir.Model) -> None:
+        self._capture, self._model = capture, model
+        origins = [(node, _origin_of(node)) for node in graphs.every_node(model)]
+        self._nodes = {
+            label: [node for node, origin in origins if mark_of(label) in origin]
+            for label in capture.suspects.within
+        }
+
+    def _found(self) -> set[str]:
+        suspects, remaining = self._capture.suspects, set(graphs.every_node(self._model))
+        found = set(suspects.served)
+        for label, nodes in self._nodes.items():
+            gone = [node for node in nodes if node not in remaining]
+            if any(map(graphs.is_ours, nodes)) or any(
+                node.op_type in _ARITHMETIC or node.domain for node in gone
+            ):
+                found |= suspects.within[label]
+        return found
+
+    def lines(self) -> list[str]:
+        """Call it once the passes have run."""
+        found, ledger = self._found(), self._capture.ledger
+        listed = {label for label, _ in ledger.calls}
+        return [
+            *ledger.kept(but=found - self._capture.suspects.served),
+            *(
+                f"{label}: {with_advice(_REASON, label.rpartition('.')[2])}"
+                for label, nodes in self._nodes.items()
+                if nodes and label not in found | listed
+            ),
+        ]
