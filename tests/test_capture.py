@@ -85,7 +85,7 @@ def test_impostor_is_kept(flaw, example, tmp_path):
     if flaw == "permuted":
         # With its fresh weights, nothing tells this block from the real one.
         assert_matches(model(x), ops.carafe_logits(x, model.enc(model.comp(x)), 5), torch.float16)
-    report = trt_plugins.export(model, (x,), tmp_path / "model.onnx", dynamo=False)
+    report = trt_plugins.export(model, (x,), tmp_path / "model.onnx", dynamo=False, recognise=False)
     assert report.plugin_nodes == {}
     assert "differs from ours" in report.kept[0]
 

@@ -26,6 +26,12 @@ def add_rewriting(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="which ConvTranspose nodes become ours",
     )
+    parser.add_argument(
+        "--no-recognise",
+        dest="recognise",
+        action="store_false",
+        help="do not look for our ops in standard operators",
+    )
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:

@@ -23,6 +23,7 @@ def run(parsed: argparse.Namespace) -> int:
         parsed.target,
         portable=parsed.portable,
         deconv=parsed.deconv,
+        recognise=parsed.recognise,
         channels_last=parsed.channels_last,
     )
     print(report)

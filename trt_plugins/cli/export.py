@@ -111,6 +111,7 @@ def _export(parsed: argparse.Namespace) -> int:
         "dtype": getattr(torch, parsed.dtype),
         "portable": parsed.portable,
         "deconv": parsed.deconv,
+        "recognise": parsed.recognise,
     }
     print(
         trt_plugins.export(

@@ -120,6 +120,7 @@ def run(parsed: argparse.Namespace) -> int:
             dtype=getattr(torch, parsed.dtype),
             portable=parsed.portable,
             deconv=parsed.deconv,
+            recognise=parsed.recognise,
             check=not parsed.no_check,
             dynamic_shapes=free_axes,
         )

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from trt_plugins import deconv_policy, files
 from trt_plugins.errors import PluginError
-from trt_plugins.onnx import functions, fusions, graphs, layout, rewrites, storage
+from trt_plugins.onnx import functions, fusions, graphs, layout, recognition, rewrites, storage
 from trt_plugins.onnx.portable import to_standard
 from trt_plugins.onnx.report import Report
 
@@ -18,6 +18,7 @@ def rewrite(
     deconv: str,
     allow_tf32: bool = True,
     channels_last: bool = False,
+    recognise: bool = False,
 ) -> ir.Model:
     """Runs every pass on `model`, in place, fills in `report`, and gives the model back."""
 
@@ -31,10 +32,12 @@ def rewrite(
         return graphs.is_ours(node) or rewrites.is_candidate(node)
 
     functions.inline(model, is_relevant)
+    # mmcv's nodes go first, since the types of everything after them are unknown until then.
+    if any(is_mmcvs(node) and is_relevant(node) for node in model.graph.all_nodes()):
+        rewrites.to_plugins(model, report, deconv, allow_tf32, is_mmcvs)
+    if recognise and not portable:
+        recognition.recognise(model, report)
     if any(map(is_relevant, model.graph.all_nodes())):
-        # mmcv's nodes go first, since the types of everything after them are unknown until then.
-        if any(map(is_mmcvs, model.graph.all_nodes())):
-            rewrites.to_plugins(model, report, deconv, allow_tf32, is_mmcvs)
         rewrites.to_plugins(model, report, deconv, allow_tf32, is_wanted)
         if portable:
             to_standard(model, report)
@@ -53,6 +56,7 @@ def convert(
     portable: bool = False,
     deconv: str = "auto",
     channels_last: bool = False,
+    recognise: bool = True,
 ) -> Report:
     """Rewrites mmcv's nodes, MaxRoiPool, MaxPool with indices, MaxUnpool and ConvTranspose as ours.
 
@@ -66,6 +70,7 @@ def convert(
             ones and those that ONNX Runtime refuses.
         channels_last: Writes our nodes in the form that suits ONNX Runtime's CUDA provider with
             `prefer_nhwc`. Any other host runs that file more slowly.
+        recognise: Also finds CARAFE and correlation that are spelled in standard operators.
 
     Returns:
         A Report of what was replaced, what was kept and why, and which foreign nodes remain.
@@ -78,7 +83,7 @@ def convert(
     model, report = storage.load_model(source), Report(str(target))
     in_place, data_files = files.is_same_name(source, target), storage.data_files(model)
     with files.replacing(target, inputs=[None if in_place else source, *data_files]) as draft:
-        rewrite(model, report, portable, deconv, channels_last=channels_last)
+        rewrite(model, report, portable, deconv, channels_last=channels_last, recognise=recognise)
         # Other files may share the source's data, so converting in place leaves that as it is.
         storage.write_model(
             model, draft, external_data=bool(data_files) and not in_place, keep_data_files=in_place

@@ -16,7 +16,7 @@ from trt_plugins.exporting import detections, inputs, ranges
 from trt_plugins.exporting.check import Check
 from trt_plugins.exporting.misses import Misses
 from trt_plugins.exporting.subject import Call, Subject
-from trt_plugins.onnx import convert, graphs, half, inference, storage
+from trt_plugins.onnx import convert, graphs, half, inference, recognition, storage
 from trt_plugins.onnx.report import Report
 from trt_plugins.ops._convolution import allows_tf32
 
@@ -97,6 +97,7 @@ def export(
     dtype: torch.dtype | None = None,
     portable: bool = False,
     deconv: str = "auto",
+    recognise: bool = True,
     check: bool = True,
     **options: Any,
 ) -> Report:
@@ -112,6 +113,7 @@ def export(
             keep their types.
         portable: Writes standard operators only.
         deconv: Which transposed convolutions become ours, as in `convert`.
+        recognise: Also finds our ops in the traced graph by their arithmetic, as in `convert`.
         check: Runs the file against the model, and warns if it departs.
         options: Passed on to `torch.onnx.export`, such as `kwargs`, `dynamic_shapes` or `dynamo`.
 
@@ -141,6 +143,8 @@ def export(
             _describe_capture(subject, traced, report)
             if not portable:
                 _refuse_float64_nodes(traced)
+                if recognise:
+                    recognition.recognise(traced, report)
             if dtype in _HALF_TYPES:
                 measure = functools.partial(_measure_ranges, call=call, report=report)
                 half.to_half(traced, _HALF_TYPES[dtype], measure)
