@@ -91,6 +91,15 @@ def test_random_output_is_not_vouched_for(export):
     assert len(report.not_compared) == 1 and not report.departures
 
 
+def test_size_at_which_rounding_swamps_the_output_is_not_vouched_for(export):
+    def network(x):
+        return (x * 1e-3 * 10 ** (x.shape[3] - 8)).sum(1).sin() / float(x.shape[3])
+
+    with pytest.warns(UserWarning, match="on a second size .* own rounding"):
+        report = export(network, 100 * feature_map(), **FREE_AXES)
+    assert report.checked_on == ["the example", "fresh inputs"]
+
+
 def test_empty_output_is_said_to_be_so(export):
     def network(x, boxes):
         return ops.roi_pool(x, boxes, 2), x.relu()

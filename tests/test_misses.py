@@ -119,6 +119,26 @@ def test_known_name_with_other_arguments(export):
     assert "not that block's arguments" in line and "compat.gwcnet.build_gwc_volume(" in line
 
 
+def correlation_volume(a, b):
+    return torch.stack([(a * functional.pad(b, (d, -d))).mean(1) for d in range(3)], 1)
+
+
+def rolled_correlation(a, b):
+    return torch.stack([(a * b.roll(d, 3)).mean(1) for d in range(3)], 1)
+
+
+@both_exporters
+def test_block_that_is_found_in_the_graph_has_no_line(export, dynamo):
+    def network(a, b):
+        known = build_gwc_volume(a.sin(), b.sin(), 3, 2, None)
+        return known, correlation_volume(a.cos(), b.cos()), rolled_correlation(a, b)
+
+    report = export(network, dynamo)
+    assert report.plugin_nodes == {"Correlation": 2}
+    assert lines_about(report, "rolled_correlation")
+    assert not lines_about(report, "correlation_volume") + lines_about(report, "build_gwc_volume")
+
+
 def compute_cost_volume(a, b, settings):
     reach, (height, width) = settings["max_disp"], a.shape[2:]
     padded, shifts = functional.pad(b, [reach] * 4), range(2 * reach + 1)

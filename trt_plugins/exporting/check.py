@@ -24,6 +24,7 @@ ROOM = 4
 _NOISY_RUNS = 2
 # If rounding alone moves an output by this share, comparing it shows nothing.
 UNSTABLE = 0.2
+_SWAMPED = "the model's own rounding or randomness changes it as much"
 # Load errors that speak of this ONNX Runtime, not of the file.
 _LIMITS_OF_THE_RUNTIME = ("NOT_IMPLEMENTED", "IR version", "under development", "official released")
 
@@ -66,6 +67,8 @@ class Check:
         # The outputs for which some run could have shown a difference, and why the others could not.
         self._compared: set[str] = set()
         self._not_compared: dict[str, str] = {}
+        # For each input so far, the outputs that were too unstable on it.
+        self._swamped: dict[str, list[str]] = {}
 
     def load(self, path: Path) -> bool:
         """False if this machine cannot run the file. Raises if no machine could."""
@@ -145,11 +148,13 @@ class Check:
                 raise PluginError(message)
             report.departures.append(f"the file departs from the model on {description}: {message}")
             return
-        report.checked_on.append(description)
+        self._swamped[description] = []
         report.departures += [
             f"output '{name}' departs from the model's on {description}: it {departure}"
             for name, departure in self._departures(actual, expected, call, is_example)
         ]
+        if len(self._swamped[description]) < len(actual):
+            report.checked_on.append(description)
 
     def _departures(
         self,
@@ -187,9 +192,8 @@ class Check:
         if errors[0] > allowed[0]:
             own = np.max([_errors(run, wanted) for run in noisy()] or [(0, 0)], axis=0)
             if own[1] > UNSTABLE * sizes[1] and (np.isfinite(errors[0]) or np.isinf(own[0])):
-                self._not_compared[name] = (
-                    "the model's own rounding or randomness changes it as much"
-                )
+                self._not_compared[name] = _SWAMPED
+                self._swamped[next(reversed(self._swamped))].append(name)
                 return None
             allowed = [max(allowed[0], ROOM * error) for error in own]
         self._compared.add(name)
@@ -233,6 +237,12 @@ class Check:
             f"output '{name}': {reason}"
             for name, reason in self._not_compared.items()
             if name not in self._compared
+        ]
+        report.not_compared += [
+            f"output '{name}' on {description}: {_SWAMPED}"
+            for description, names in self._swamped.items()
+            for name in names
+            if name in self._compared
         ]
         if not self._compared:
             report.max_difference, report.checked_on = None, []

@@ -141,6 +141,7 @@ def export(
         with subject.prepared():
             traced, call = subject.trace(call, options)
             _describe_capture(subject, traced, report)
+            misses = Misses(subject.capture, traced)
             if not portable:
                 _refuse_float64_nodes(traced)
                 if recognise:
@@ -148,9 +149,8 @@ def export(
             if dtype in _HALF_TYPES:
                 measure = functools.partial(_measure_ranges, call=call, report=report)
                 half.to_half(traced, _HALF_TYPES[dtype], measure)
-            misses = Misses(subject.capture, traced)
             convert.rewrite(traced, report, portable, deconv, bool(allows_tf32()))
-            report.kept[:0] = misses.lines()
+            report.kept[:0] = subject.capture.ledger.kept() if portable else misses.lines()
             if detector:
                 traced.metadata_props.update(detector.description.as_metadata())
             storage.write_model(traced, draft, external_data)
