@@ -82,8 +82,10 @@ def correlation(random: Random, shape: list[int], **options: Any) -> Workload:
         math.prod(shape) * math.prod(options["patch_size"]),
     )
     if options.keys() <= {"patch_size", "dilation_patch", "groups", "first_shift"}:
-        by_view = functools.partial(stock.correlation_by_view, **options)
-        work.stock["PyTorch, view"] = work.compilable = by_view
+        work.compilable = functools.partial(stock.correlation_by_view, **options)
+        # Unless it is compiled, this form stores every product.
+        if work.multiply_adds < 1 << 29:
+            work.stock["PyTorch, view"] = work.compilable
     if options.keys() <= {"patch_size", "dilation_patch"}:
         work.others["localcorr"] = localcorr
     return work

@@ -14,7 +14,7 @@ from trt_plugins.ops._layouts import to_channels_last
 
 Run = Callable[[], Any]
 CHANNELS_LAST = ", channels-last"
-UNBIASED = "cuDNN alone"
+COMPILED, UNBIASED = "torch.compile", "cuDNN alone"
 # A graph saves only the host's time, so it cannot help a slow form that is this many times behind.
 _SLOW_US, _HOPELESS = 2000, 20
 
@@ -25,7 +25,7 @@ def forms(work: Workload, compiled: bool) -> dict[str, Function]:
     if compiled and work.compilable:
         # Each shape, type and layout of one formula is another compilation.
         torch._dynamo.config.recompile_limit = 256
-        result["torch.compile"] = torch.compile(work.compilable, dynamic=False, fullgraph=True)
+        result[COMPILED] = torch.compile(work.compilable, dynamic=False, fullgraph=True)
     if work.unbiased:
         result[UNBIASED] = work.unbiased
     return result | work.stock | work.others
@@ -55,7 +55,7 @@ def _time(run: Run, best: float, repeats: int) -> float | str:
     if (once := timing.event_time(run, 1)) > max(_SLOW_US, _HOPELESS * best):
         return f"far behind: one run took {once:.0f} us"
     # No graph can hold a peer that waits.
-    return timing.event_time(run, 5) if _waits_for_gpu(run) else timing.graph_time(run, repeats)
+    return timing.event_time(run, 3) if _waits_for_gpu(run) else timing.graph_time(run, repeats)
 
 
 def measure(

@@ -71,7 +71,8 @@ def graph_time(run: Callable[[], Any], repeats: int = 25) -> float:
             run()
         finally:
             graph.capture_end()
-    return event_time(graph.replay, repeats if event_time(graph.replay, 1) < 2000 else 3)
+    first = event_time(graph.replay, 1)
+    return event_time(graph.replay, repeats if first < 2000 else 3 if first < 20_000 else 1)
 
 
 @functools.cache

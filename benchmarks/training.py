@@ -55,6 +55,8 @@ def measure(
                     name: functools.partial(step, form, learned) for name, form in forms.items()
                 }
                 runs = rivals.in_both_layouts(steps, work.inputs)
+                # Each backward pass takes up to a minute to compile, so one layout has to do.
+                runs.pop(rivals.COMPILED + rivals.CHANNELS_LAST, None)
                 of_peers = rivals.measure(runs, expected, dtype)
                 fastest = runs[rivals.best(of_peers["peers"])[0]]
                 of_peers["peer_peak_bytes"] = timing.peak_memory(fastest)
