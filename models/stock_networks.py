@@ -136,7 +136,7 @@ NETWORKS = {
     "raft": Network(
         lambda: FinalFlow(torchvision.models.optical_flow.raft_large(), 12),
         [(1, 3, 440, 1024)] * 2,
-        {"CorrLookup"},
+        {"VolumeLookup"},
     ),
     "pose": Network(SimplePose, [(32, 3, 256, 192)], set()),
 }

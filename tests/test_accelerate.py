@@ -331,10 +331,10 @@ def test_torchvision_raft():
     pyramid = model.corr_block.corr_pyramid
     model(*images.flip(0), num_flow_updates=1)
     assert_matches(trt_plugins.accelerate(model)(*images, num_flow_updates=2), expected)
-    assert ops_run_by(model, *images, num_flow_updates=2) == {"CorrLookup": 2}
+    assert ops_run_by(model, *images, num_flow_updates=2) == {"VolumeLookup": 2}
     with pytest.warns(UserWarning, match="reads its attribute"):
         assert_matches(model.corr_block.corr_pyramid, pyramid)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     assert_matches(compiled(*images, num_flow_updates=2), expected)
-    assert ops_run_by(compiled, *images, num_flow_updates=2) == {"CorrLookup": 2}
+    assert ops_run_by(compiled, *images, num_flow_updates=2) == {"VolumeLookup": 2}

@@ -40,7 +40,7 @@ def test_every_kind_of_block_is_captured_and_the_model_is_left_alone(tmp_path):
         model, blocks.zoo_inputs(), path, dynamic_shapes=(sides, sides, {0: FREE})
     )
     assert snapshot(model) == before
-    assert report.plugin_nodes == blocks.ZOO_NODES
+    assert report.plugin_nodes == blocks.ZOO_NODES_AT_FREE_SIZES
     assert report.max_difference < 1e-4
     assert not report.kept
     assert not report.rejected_by_tensorrt

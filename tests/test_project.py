@@ -12,7 +12,7 @@ import trt_plugins
 from trt_plugins import native
 
 ROOT = Path(__file__).parents[1]
-ANYONE_MAY_USE = {"native", "errors", "files", "deconv_policy"}
+ANYONE_MAY_USE = {"native", "errors", "files", "deconv_policy", "lookup_policy"}
 # The runtime reads files through these parts of onnx/, which are below `convert` and `export`.
 MAY_USE = {
     "ops": set(),

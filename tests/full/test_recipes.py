@@ -40,7 +40,7 @@ RECIPES = {
         None,
         {"Correlation": 1},
     ),
-    "ptlflow_raft": ("ptlflow_models", {"variant": "raft"}, (128, 160), None, {"CorrLookup": 32}),
+    "ptlflow_raft": ("ptlflow_models", {"variant": "raft"}, (128, 160), None, {"VolumeLookup": 32}),
     "segnet": ("segnet", {}, (64, 96), (101, 75), {"PoolND": 5, "UnpoolND": 5}),
 }
 

@@ -167,13 +167,14 @@ class Zoo(nn.Module):
 ZOO_NODES = {
     "Carafe": 3,
     "Correlation": 2,
-    "CorrLookup": 3,
+    "VolumeLookup": 3,
     "RoiMaxPool": 1,
     "CornerPool": 2,
     "PoolND": 1,
     "UnpoolND": 1,
     "Deconv": 1,
 }
+ZOO_NODES_AT_FREE_SIZES = {op.replace("Volume", "Corr"): count for op, count in ZOO_NODES.items()}
 
 
 def zoo_inputs(height=8, width=10, boxes=2):

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from trt_plugins import deconv_policy
+from trt_plugins import deconv_policy, lookup_policy
 from trt_plugins.capture import discovery, functions, layers, session, stand_ins, two_steps
 from trt_plugins.capture.discovery import Target
 from trt_plugins.capture.reach import Reach, class_of
@@ -125,18 +125,19 @@ class _Forward(_Swap):
         deconv: str,
         previous: Any = None,
         memory_format: torch.memory_format = ROW_MAJOR,
+        lookup: str = "auto",
     ) -> None:
         super().__init__(module, previous)
-        self.deconv, self.memory_format = deconv, memory_format
+        self.deconv, self.memory_format, self.lookup = deconv, memory_format, lookup
         #: The modules with a swap. None until they are found, as after unpickling.
         self.swapped: list[nn.Module] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Forward, (self.module, self.deconv, self.previous, self.memory_format)
+        return _Forward, (self.module, self.deconv, self.previous, self.memory_format, self.lookup)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Forward":
         module, previous, swapped = copy.deepcopy((self.module, self.previous, self.swapped), memo)
-        twin = _Forward(module, self.deconv, previous, self.memory_format)
+        twin = _Forward(module, self.deconv, previous, self.memory_format, self.lookup)
         twin.route, twin.swapped = self.route, swapped
         return twin
 
@@ -146,7 +147,7 @@ class _Forward(_Swap):
         return super().__call__(*args, **kwargs)
 
     def install(self) -> None:
-        routes = _routes(self.module, self.deconv, self.memory_format)
+        routes = _routes(self.module, self.deconv, self.memory_format, self.lookup)
         self.route = routes.pop(self.module, _Route())
         for module, route in routes.items():
             _Swap(module, _own_forward_of(module), route).install()
@@ -249,13 +250,13 @@ def _is_named(module: nn.Module, reach: Reach, target: Target) -> bool:
 
 
 def _routes(
-    model: nn.Module, deconv: str, memory_format: torch.memory_format
+    model: nn.Module, deconv: str, memory_format: torch.memory_format, lookup: str
 ) -> dict[nn.Module, _Route]:
     reaches = _reaches(model)
     met = [value for reach in reaches.values() for value in reach.values.values()]
     targets = discovery.find_targets(set(map(class_of, met)))
     capture, routes, named = (
-        Capture(targets, exporting=False, memory_format=memory_format),
+        Capture(targets, exporting=False, memory_format=memory_format, lookup=lookup),
         {},
         set(),
     )
@@ -282,6 +283,7 @@ def accelerate(
     *,
     deconv: str = "auto",
     memory_format: torch.memory_format = torch.contiguous_format,
+    lookup: str = "auto",
 ) -> Model:
     """Makes a model run its known blocks on our kernels, for inference and training.
 
@@ -292,13 +294,16 @@ def accelerate(
         deconv: Which transposed convolutions become ours: the depthwise ones ("auto"), all
             ("always") or none ("never").
         memory_format: Of our ops' outputs. Use `torch.channels_last` with a channels-last model.
+        lookup: Whether RAFT's lookup stores its volume: "volume", "on_demand", or "auto" to store
+            it on each call whose shapes show that it is small.
     """
     deconv_policy.check(deconv)
+    lookup_policy.check(lookup)
     check_memory_format(memory_format)
     # `torch.compile` wraps a model, and traces the one inside.
     module = getattr(model, "_orig_mod", model)
     previous = _own_forward_of(module)
     if isinstance(earlier := vars(module).get("forward"), _Swap):
         earlier.remove()
-    _Forward(module, deconv, previous, memory_format).install()
+    _Forward(module, deconv, previous, memory_format, lookup).install()
     return model

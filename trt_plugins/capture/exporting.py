@@ -105,6 +105,9 @@ class ExportCapture:
         self._labels = {target.label for target in self._capture.targets.values()}
         self.suspects = Suspects(self._labels)
 
+    def choose_lookups_by(self, policy: str, hides_free_sizes: bool) -> None:
+        self._capture.lookup, self._capture.hides_free_sizes = policy, hides_free_sizes
+
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         held = stand_ins.hold(self._capture.targets.values())

@@ -4,6 +4,9 @@ import collections
 import warnings
 from collections.abc import Container
 
+import torch
+
+from trt_plugins.capture.lookups import Choice
 from trt_plugins.capture.trials import Verdict
 
 
@@ -12,6 +15,7 @@ class Ledger:
         """With `warns`, each block that is kept or unchecked draws one warning."""
         self._warns = warns
         self.calls: collections.Counter[tuple[str, Verdict]] = collections.Counter()
+        self.volumes: collections.Counter[Choice] = collections.Counter()
 
     def add(self, label: str, verdict: Verdict) -> None:
         is_new = (label, verdict) not in self.calls
@@ -32,6 +36,15 @@ class Ledger:
             f"{self.calls[label, verdict]} x {label} by {', '.join(verdict.ops)}, {verdict.reason}"
             for label, verdict in self.replacements()
             if op_types.issuperset(verdict.ops)
+        ]
+
+    def lookups(self, policy: str, dtype: torch.dtype) -> list[str]:
+        """The form that each replaced lookup took, and its volume's memory."""
+        replaced = {label for label, _ in self.replacements()}
+        return [
+            f"{count} x {choice.describe(policy, dtype)}"
+            for choice, count in self.volumes.items()
+            if choice.label in replaced
         ]
 
     def kept(self, but: Container[str] = ()) -> list[str]:

@@ -14,11 +14,13 @@ _MOVING = """_to_copy _unsafe_view _reshape_alias unsafe_split clone copy cat st
     repeat_interleave constant_pad_nd im2col index index_select index_put gather pixel_shuffle
     pixel_unshuffle squeeze unsqueeze transpose"""
 _ARITHMETIC = "add sub rsub neg mul div reciprocal sqrt rsqrt pow sum mean mm bmm addcmul"
+# Stereo lookups assert that `unique` finds one row.
+_LOOKING_UP = "avg_pool2d grid_sampler_2d cudnn_grid_sampler _unique2"
 _BY_OP = {
     "Carafe": "_softmax exp upsample_nearest2d _upsample_nearest_exact2d col2im",
     "Correlation": "avg_pool2d convolution grid_sampler_2d cudnn_grid_sampler abs",
-    # Stereo lookups assert that `unique` finds one row.
-    "CorrLookup": "avg_pool2d grid_sampler_2d cudnn_grid_sampler _unique2",
+    "CorrLookup": _LOOKING_UP,
+    "VolumeLookup": _LOOKING_UP,
     "CornerPool": "amax max maximum cummax",
     "PoolND": "amax max avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices",
     "UnpoolND": "max_unpool2d max_unpool3d scatter",

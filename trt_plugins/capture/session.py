@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from trt_plugins.capture import arguments, extensions, samples, trials, two_steps
+from trt_plugins.capture import arguments, extensions, lookups, samples, trials, two_steps
 from trt_plugins.capture.arguments import Description, Undescribable
 from trt_plugins.capture.discovery import Target
 from trt_plugins.capture.ledger import Ledger
@@ -69,6 +69,7 @@ class Capture:
         targets: Iterable[Target],
         exporting: bool,
         memory_format: torch.memory_format = ROW_MAJOR,
+        lookup: str = "auto",
     ) -> None:
         self.targets = {target.key: target for target in targets}
         self.stored = {
@@ -80,6 +81,9 @@ class Capture:
             key for key in self.stored if two_steps.is_cumulative(self.targets[key])
         }
         self.exporting, self.memory_format = exporting, memory_format
+        self.lookup = lookup
+        #: Set for an exporter whose sizes look fixed even where the file leaves them free.
+        self.hides_free_sizes = False
         #: While set, blocks are judged, but the originals give the results wherever they can run.
         self.is_reference = False
         self.ledger = Ledger(warns=not exporting)
@@ -94,7 +98,7 @@ class Capture:
 
     def decide(self, block: Any, question: Description) -> tuple[torch.dtype, ...] | None:
         """The types to give our results, or None if the original is to run."""
-        key, rule_index, kind, *call = question
+        key, rule_index, stores_volume, kind, *call = question
         target, verdicts, stored = self.targets[key], self._verdicts[key], self.stored.get(key, ())
         settings = tuple(
             entry for entry in arguments.settings_of(block) if entry[0][0] not in stored
@@ -106,7 +110,9 @@ class Capture:
             verdict = Verdict(False, "its settings keep changing")
         else:
             subject = kind if block is None else block
-            verdict = trials.judge(trials.Case(target, target.rules[rule_index], subject, *call))
+            rule = target.rules[rule_index]
+            rule = lookups.storing(rule) if stores_volume else rule
+            verdict = trials.judge(trials.Case(target, rule, subject, *call))
             if self.exporting and torch.float64 in verdict.types:
                 verdict = Verdict(False, "no runtime has our ops in float64")
             verdicts[question] = verdict
@@ -136,7 +142,13 @@ class Capture:
         return None
 
     def _result_types(
-        self, target: Target, rule: Rule, block: Any, first: list[Any], second: list[Any]
+        self,
+        target: Target,
+        rule: Rule,
+        block: Any,
+        first: list[Any],
+        second: list[Any],
+        stores_volume: bool = False,
     ) -> tuple[torch.dtype, ...] | None:
         """As `decide`, for the arguments of a block's first step, if it has one, and of its call."""
         given = [*first, *second]
@@ -151,6 +163,7 @@ class Capture:
         question = (
             target.key,
             next(at for at, other in enumerate(target.rules) if other is rule),
+            stores_volume,
             type(block) if is_constructed else None,
             described,
             len(first),
@@ -202,6 +215,8 @@ class Capture:
         inputs = samples.cloned(given[1:])
         try:
             ours = preferring(self.memory_format, rule.replacement, block, *inputs)
+            if lookups.has_two_forms(ours) and not self.is_reference:
+                ours = self._in_chosen_form(target, ours)
         except Exception:
             self.keep(target, "our op cannot take this call")
             return target.setup.original(*args, **kwargs)
@@ -210,6 +225,13 @@ class Capture:
         if self.is_reference:
             _run_first_step(pending, lambda: target.setup.original(*args, **kwargs))  # type: ignore[union-attr]
         return None
+
+    def _in_chosen_form(self, target: Target, ours: lookups.OnDemand) -> Callable[..., Any]:
+        stores = lookups.stores(ours, self.lookup, self.hides_free_sizes)
+        if self.exporting and not torch.compiler.is_dynamo_compiling():
+            choice = lookups.Choice.of(target.label, ours, stores, self.hides_free_sizes)
+            self.ledger.volumes[choice] += 1
+        return lookups.Stored(ours) if stores else ours
 
     def _can_put_off(self, target: Target, block: Any) -> bool:
         """Only if a read of anything that the first step stores is sure to be noticed."""
@@ -232,7 +254,10 @@ class Capture:
         if len(assigned) > 0:
             self.keep(target, f"the model sets its attribute '{assigned[0]}'")
         elif self._rule_for(target, block, given) is not None and given is not None:
-            types = self._result_types(target, pending.rule, block, pending.arguments, given[1:])
+            stores = isinstance(pending.ours, lookups.Stored)
+            types = self._result_types(
+                target, pending.rule, block, pending.arguments, given[1:], stores
+            )
             if types is not None and self._takes_ours(types):
                 return _with_types(preferring(self.memory_format, pending.ours, *given[1:]), types)
         if not pending.has_run:

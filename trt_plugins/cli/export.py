@@ -5,7 +5,7 @@ import inspect
 from typing import Any
 
 import trt_plugins
-from trt_plugins import files
+from trt_plugins import files, lookup_policy
 from trt_plugins.cli import _options, _user_code
 from trt_plugins.errors import PluginError, import_extra
 from trt_plugins.runtime import profiles
@@ -40,6 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--no-check", action="store_true", help="do not run the file against the model"
+    )
+    parser.add_argument(
+        "--lookup",
+        choices=lookup_policy.POLICIES,
+        default="auto",
+        help="whether RAFT's lookup stores its volume; auto stores a small one",
     )
     _options.add_rewriting(parser)
 
@@ -112,6 +118,7 @@ def _export(parsed: argparse.Namespace) -> int:
         "portable": parsed.portable,
         "deconv": parsed.deconv,
         "recognise": parsed.recognise,
+        "lookup": parsed.lookup,
     }
     print(
         trt_plugins.export(

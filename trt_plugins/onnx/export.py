@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from trt_plugins import deconv_policy, files
+from trt_plugins import deconv_policy, files, lookup_policy
 from trt_plugins.detection.base import Detector
 from trt_plugins.errors import PluginError, first_line
 from trt_plugins.exporting import detections, inputs, ranges
@@ -98,6 +98,7 @@ def export(
     portable: bool = False,
     deconv: str = "auto",
     recognise: bool = True,
+    lookup: str = "auto",
     check: bool = True,
     **options: Any,
 ) -> Report:
@@ -114,6 +115,8 @@ def export(
         portable: Writes standard operators only.
         deconv: Which transposed convolutions become ours, as in `convert`.
         recognise: Also finds our ops in the traced graph by their arithmetic, as in `convert`.
+        lookup: Whether RAFT's lookup stores its volume: "volume", "on_demand", or "auto" to store
+            it if the shapes show that it is small.
         check: Runs the file against the model, and warns if it departs.
         options: Passed on to `torch.onnx.export`, such as `kwargs`, `dynamic_shapes` or `dynamo`.
 
@@ -124,11 +127,14 @@ def export(
     if dtype == torch.bfloat16:
         options.setdefault("opset_version", _BFLOAT16_OPSET)
     _check_options(dtype, deconv, options)
+    lookup_policy.check(lookup)
     call, external_data = (
         _example_call(args, options.pop("kwargs", None)),
         options.pop("external_data", False),
     )
     subject, report = Subject(model), Report(str(path))
+    has_free_axes = bool(options.get("dynamic_axes"))
+    subject.capture.choose_lookups_by(lookup, has_free_axes and not options.get("dynamo", True))
     detector = subject.module if isinstance(subject.module, Detector) else None
     if detector:
         options.setdefault("output_names", detector.output_names)
@@ -142,6 +148,9 @@ def export(
             traced, call = subject.trace(call, options)
             _describe_capture(subject, traced, report)
             misses = Misses(subject.capture, traced)
+            report.lookups = subject.capture.ledger.lookups(
+                lookup, torch.float32 if portable else dtype
+            )
             if not portable:
                 _refuse_float64_nodes(traced)
                 if recognise:

@@ -115,6 +115,12 @@ def _readers(value: ir.Value) -> Iterator[tuple[ir.Node, int]]:
             yield node, position
 
 
+def _builds_volume(node: ir.Node) -> bool:
+    """Whether only lookups read the result. They would round it anyway, in a pass of its own."""
+    readers = {reader.op_type for reader, _ in _readers(node.outputs[0])}
+    return readers - {"Shape"} == {"VolumeLookup"}
+
+
 def _magnitude(constant: np.ndarray) -> float:
     return float(np.abs(constant[np.isfinite(constant)]).max(initial=0))
 
@@ -186,6 +192,8 @@ class _Chooser:
             return node.op_type in _OUR_LAYERS
         if not graphs.is_standard(node, *_CONVOLUTIONS, *_PRODUCTS):
             return False
+        if _builds_volume(node):
+            return True
         weights = [value for value in _data(node)[:2] if value not in self._varying]
         # A large fixed divisor marks a plain sum. A varying one is a norm, which trained layers allow.
         if not weights or _MODERATE**2 <= _divisor_after(node) < np.inf:

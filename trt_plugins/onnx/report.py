@@ -34,6 +34,8 @@ class Report:
     not_compared: list[str] = field(default_factory=list)
     #: Each node of ours that took over the work of the nodes after it.
     fused: list[str] = field(default_factory=list)
+    #: Whether each captured lookup stores its volume, and the memory that the volume takes.
+    lookups: list[str] = field(default_factory=list)
 
     def describe(self, model: ir.Model) -> None:
         """Fills in what the finished model holds."""
@@ -61,6 +63,7 @@ class Report:
             lines.append(f"Foreign nodes, which need their own library: {foreign}")
         for title, entries in (
             ("Replaced", self.replaced),
+            ("Lookup", self.lookups),
             ("Fused", self.fused),
             ("Kept", self.kept),
             ("TensorRT rejects", self.rejected_by_tensorrt),

@@ -43,15 +43,18 @@ def volume_pyramid(
         For `volume_lookup`, one `[N, H, W, Hl, Wl]` per level, or `[N, H, W, 1, Wl]` with `along_x`.
         The products are divided by the root of C.
     """
+    levels = corr_pyramid(fmap2, num_levels, along_x=along_x, memory_format=torch.preserve_format)
+    return all_pairs(fmap1, levels, along_x)
+
+
+def all_pairs(fmap1: Tensor, levels: Sequence[Tensor], along_x: bool) -> list[Tensor]:
     batch, channels, height, width = fmap1.shape
     # Scaling first keeps float16 products in range, and spares a pass over the volume.
-    levels = corr_pyramid(
-        fmap2 * channels**-0.5, num_levels, along_x=along_x, memory_format=torch.preserve_format
-    )
+    scaled = fmap1 * channels**-0.5
     if along_x:
-        rows = fmap1.permute(0, 2, 3, 1)
+        rows = scaled.permute(0, 2, 3, 1)
         return [(rows @ level.transpose(1, 2)).unsqueeze(3) for level in levels]
-    pixels = fmap1.flatten(2).transpose(1, 2)
+    pixels = scaled.flatten(2).transpose(1, 2)
     return [
         (pixels @ level.flatten(2)).view(batch, height, width, *level.shape[2:]) for level in levels
     ]
