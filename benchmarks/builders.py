@@ -99,6 +99,7 @@ def raft(
     lookups: int,
     scattered: bool = False,
     along_x: bool = False,
+    stored: bool = False,
 ) -> Workload:
     """The flow is smooth and a few pixels long, unless it is `scattered` over the whole map."""
     fmap1, (batch, _, height, width) = random(*shape), shape
@@ -115,6 +116,12 @@ def raft(
             map(block(a, b, num_levels=num_levels, radius=radius), updates)
         )
 
+    def from_volumes(a: Tensor, b: Tensor, num_levels: int, radius: int) -> Function:
+        volumes = ops.volume_pyramid(a, b, num_levels, along_x=along_x)
+        return lambda at: ops.volume_lookup(volumes, at, (0 if along_x else radius, radius))
+
+    on_demand = compat.raft.CorrBlock1D if along_x else compat.raft.CorrBlock
+
     def localcorr(*arguments: Any, **settings: int) -> Any:
         from localcorr import get_localcorr_block
 
@@ -122,7 +129,7 @@ def raft(
 
     return Workload(
         [fmap1, random(*shape), *map(torch.clone, coords.chunk(lookups))],
-        through(compat.raft.CorrBlock1D if along_x else compat.raft.CorrBlock),
+        through(from_volumes if stored else on_demand),
         {"PyTorch, all pairs": through(functools.partial(stock.AllPairs, along_x=along_x))},
         lookups * math.prod(shape) * num_levels * (2 * radius + 2) ** (1 if along_x else 2),
         others={} if along_x else {"localcorr": through(localcorr)},
