@@ -55,7 +55,7 @@ std::vector<Op> describe() {
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
       .cpu = {&kCpuWindows, &kCpuChannelsLast, &kPlainCpu<Plain>},
-      .cuda = CUDA_KERNELS(&kCudaPlain)};
+      .cuda = CUDA_KERNELS(&kCudaColumns, &kCudaChannelsLast, &kCudaPlain)};
   Op of_level =
       gradient_of(forward, "VolumeLookupLevelGradient", gradient_rule<shape_rule, kFirstLevel>,
                   Role::Features, {&kScatterCpu<LevelGradient>}, CUDA_KERNELS(&kCudaLevelGradient));

@@ -93,6 +93,6 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuWindows, kCpuChannelsLast, kCudaPlain;
+extern const Kernel kCpuWindows, kCpuChannelsLast, kCudaColumns, kCudaChannelsLast, kCudaPlain;
 
 }  // namespace trt_plugins::volume_lookup

@@ -1,0 +1,185 @@
+// A block takes 32 pixels and a few of their planes. Each thread walks down one column of a window,
+// so neighbouring lanes read neighbouring cells. The results meet in shared memory, and leave in
+// the order of the output.
+#include "ops/common/cuda.cuh"
+#include "ops/volume_lookup/volume_lookup.h"
+
+namespace trt_plugins::volume_lookup {
+namespace {
+
+constexpr int kPixels = kWarp, kMostWarps = 16;
+// A block takes as many planes as give this many channels, and at least one.
+constexpr int kUsualChannels = 81;
+// What a thread requests before it waits: rows of one window, or stereo's windows of one row each.
+constexpr int kRowsAtOnce = 10, kPlanesAtOnce = 4;
+
+struct Tiling {
+  // Of all samples.
+  int places;
+  int warps, planes, planes_per_block;
+  Divisor groups, pixels_per_sample, channels_per_level, threads_per_pixel;
+  // Of one pixel's results in shared memory. Odd, so that 32 pixels lie in different banks.
+  int pitch;
+
+  Tiling(const Geometry& shape, int batch)
+      : places(batch * shape.coords.pixels),
+        warps(std::min(shape.span_x(), kMostWarps)),
+        planes(shape.level_count * shape.channels),
+        planes_per_block(std::clamp(kUsualChannels / shape.taps(), 1, planes)),
+        groups(ceil_div(planes, planes_per_block)),
+        pixels_per_sample(shape.coords.pixels),
+        channels_per_level(shape.channels),
+        threads_per_pixel(warps),
+        pitch(planes_per_block * shape.taps() | 1) {}
+
+  size_t shared_bytes() const { return sizeof(float) * kPixels * pitch; }
+};
+
+// The two cells that one output blends along x. Reading them does not wait for them.
+template <class T>
+struct Pair {
+  T left, right;
+
+  __device__ float blended(float weight) const {
+    return float(left) * (1 - weight) + float(right) * weight;
+  }
+};
+
+// One column of a window, and the one to its right.
+template <class T>
+struct Column {
+  const T* first;
+  int top, height, width;
+  bool has_left, has_right;
+
+  __device__ Column(const Window<T>& cells, int column)
+      : first(cells.plane + cells.offset(0, column)),
+        top(cells.top),
+        height(cells.height),
+        width(cells.width),
+        has_left(within(cells.left + column, width)),
+        has_right(within(cells.left + column + 1, width)) {}
+
+  __device__ Pair<T> read(int row, bool is_wanted) const {
+    const bool has_row = is_wanted && within(top + row, height);
+    const T* cell = advanced(first, row, width);
+    return {has_row && has_left ? cell[0] : T{}, has_row && has_right ? cell[1] : T{}};
+  }
+};
+
+template <class T>
+__device__ __forceinline__ void walk_down(const Window<T>& cells, int column, int span_y,
+                                          float* results) {
+  const Column<T> source(cells, column);
+  float above = 0;
+#pragma unroll 1
+  for (int first = 0; first <= span_y; first += kRowsAtOnce) {
+    Pair<T> pairs[kRowsAtOnce];
+#pragma unroll
+    for (int at = 0; at < kRowsAtOnce; ++at)
+      pairs[at] = source.read(first + at, first + at <= span_y);
+#pragma unroll
+    for (int at = 0; at < kRowsAtOnce; ++at) {
+      const float below = pairs[at].blended(cells.right);
+      if (const int row = first + at - 1; within(row, span_y))
+        results[row] = above * (1 - cells.down) + below * cells.down;
+      above = below;
+    }
+  }
+}
+
+// `tile` has `count` channels of each pixel from `first_place` on.
+template <class T>
+__device__ __forceinline__ void write(const Tiling& tiling, const float* tile, int first_place,
+                                      int first_channel, int count, const Map<T>& output) {
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int pixels = min(kPixels, tiling.places - first_place);
+  if (output.channels_last) {
+    const bool is_last = first_channel + count == output.channels;
+    const int with_padding = is_last ? output.pixel_step - first_channel : count;
+    for (int pixel = warp; pixel < pixels; pixel += tiling.warps) {
+      T* to = output.data + (first_place + pixel) * output.pixel_step + first_channel;
+      for (int channel = lane; channel < with_padding; channel += kWarp)
+        to[channel] = T(channel < count ? tile[pixel * tiling.pitch + channel] : 0.0f);
+    }
+  } else if (lane < pixels) {
+    int sample = first_place + lane;
+    const int pixel = take(sample, tiling.pixels_per_sample);
+    T* to = &output(sample, first_channel, pixel);
+#pragma unroll 3
+    for (int channel = warp; channel < count; channel += tiling.warps)
+      to[channel * tiling.pixels_per_sample.value] = T(tile[lane * tiling.pitch + channel]);
+  }
+}
+
+template <class T, bool kAlongX>
+__global__ void __launch_bounds__(kMostWarps* kWarp, 2)
+    look_up(const __grid_constant__ Geometry shape, const __grid_constant__ Tiling tiling,
+            const __grid_constant__ Map<T> output) {
+  int block = blockIdx.x, own_pixel = threadIdx.x;
+  const int first_plane = take(block, tiling.groups) * tiling.planes_per_block;
+  const int planes = min(tiling.planes_per_block, tiling.planes - first_plane);
+  const int first_column = take(own_pixel, tiling.threads_per_pixel);
+  const int first_place = block * kPixels, place = min(first_place + own_pixel, tiling.places - 1);
+  int sample = place;
+  const int pixel = take(sample, tiling.pixels_per_sample);
+  const Centre centre = shape.centre(sample, pixel);
+  const auto window_of = [&](int plane) {
+    int level = first_plane + plane;
+    const int channel = take(level, tiling.channels_per_level);
+    return shape.window<T>({centre.x, kAlongX ? 0 : centre.y}, place, level, channel);
+  };
+
+  float* const tile = dynamic_shared<float>();
+#pragma unroll 1
+  for (int column = first_column; column < shape.span_x(); column += tiling.warps) {
+    float* const results = tile + own_pixel * tiling.pitch + column * shape.span_y();
+    if constexpr (kAlongX) {
+#pragma unroll 1
+      for (int first = 0; first < planes; first += kPlanesAtOnce) {
+        Pair<T> pairs[kPlanesAtOnce];
+        float weights[kPlanesAtOnce];
+#pragma unroll
+        for (int at = 0; at < kPlanesAtOnce; ++at) {
+          const Window<T> cells = window_of(min(first + at, planes - 1));
+          pairs[at] = Column<T>(cells, column).read(0, true);
+          weights[at] = cells.right;
+        }
+#pragma unroll
+        for (int at = 0; at < kPlanesAtOnce; ++at)
+          if (first + at < planes)
+            results[(first + at) * shape.span_x()] = pairs[at].blended(weights[at]);
+      }
+    } else {
+#pragma unroll 1
+      for (int plane = 0; plane < planes; ++plane)
+        walk_down(window_of(plane), column, shape.span_y(), results + plane * shape.taps());
+    }
+  }
+  __syncthreads();
+  write(tiling, tile, first_place, first_plane * shape.taps(), planes * shape.taps(), output);
+}
+
+bool takes(const Call& call) {
+  return call.inputs[0].count() < kMaxTunedOffset && call.outputs[0].count(1) < kMaxTunedOffset &&
+         Tiling(Geometry(call), call.inputs[0][0]).shared_bytes() <= device_limits().shared_bytes;
+}
+
+void run(const Call& call) {
+  const Geometry shape(call);
+  const Tiling tiling(shape, call.inputs[0][0]);
+  const Grid grid{.blocks = int64_t{ceil_div(tiling.places, kPixels)} * tiling.groups.value,
+                  .threads = unsigned(tiling.warps * kWarp),
+                  .shared_bytes = tiling.shared_bytes()};
+  with_feature_type(call, [&]<class T>(T) {
+    launch(shape.along_x ? look_up<T, true> : look_up<T, false>, call, grid, shape, tiling,
+           Map<T>(call.outputs[0]));
+  });
+}
+
+}  // namespace
+
+const Kernel kCudaColumns{"columns", run, takes};
+const Kernel kCudaChannelsLast{"channels_last_columns", run, takes, nullptr, Layout::ChannelsLast};
+
+}  // namespace trt_plugins::volume_lookup
