@@ -1,6 +1,7 @@
 """Five stock networks in float16: our three ways to run each, against `torch.compile`."""
 
 import copy
+import itertools
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -53,6 +54,20 @@ def _error(actual: Any, expected: Any) -> float:
     return float(torch.stack(errors).max())
 
 
+def _with_norms_folded(model: nn.Module) -> nn.Module:
+    """A copy in which each deconvolution has taken in the norm after it.
+
+    Freezing would do so too, but in PyTorch 2.11 it scales the wrong axis of the weight.
+    """
+    model = copy.deepcopy(model)
+    for layers in [part for part in model.modules() if isinstance(part, nn.Sequential)]:
+        for at, (layer, norm) in enumerate(itertools.pairwise(list(layers))):
+            if isinstance(layer, nn.ConvTranspose2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[at] = nn.utils.fuse_conv_bn_eval(layer, norm, transpose=True)
+                layers[at + 1] = nn.Identity()
+    return model
+
+
 class Trial:
     """One network, with its inputs and its float32 outputs."""
 
@@ -96,7 +111,7 @@ class Trial:
 
     def compiled(self, accelerate: bool) -> Contender:
         layout = torch.channels_last
-        model: nn.Module = copy.deepcopy(self.model).to("cuda", memory_format=layout)  # type: ignore[call-overload]
+        model: nn.Module = _with_norms_folded(self.model).to("cuda", memory_format=layout)  # type: ignore[call-overload]
         inputs = [x.contiguous(memory_format=layout) for x in self.on_gpu]
         if accelerate:
             model = trt_plugins.accelerate(model, memory_format=layout)
@@ -122,12 +137,17 @@ class Trial:
             raise timing.WrongResult(
                 f"error {error:.2g}, and the stock model's {self.stock_error:.2g}"
             )
+        return {"us": call_time(contender.run), "error": error}
 
-        def run_and_wait() -> None:
-            contender.run()
-            torch.cuda.synchronize()
 
-        return {"us": timing.wall_time(run_and_wait, 0.3), "error": error}
+def call_time(run: Callable[[], Any]) -> float:
+    """The wall clock of one call and the wait for it, in µs."""
+
+    def run_and_wait() -> None:
+        run()
+        torch.cuda.synchronize()
+
+    return timing.wall_time(run_and_wait, 0.3)
 
 
 def kernel_times(run: Callable[[], Any], repeats: int = 3) -> dict[str, tuple[float, float]]:
@@ -144,7 +164,7 @@ def kernel_times(run: Callable[[], Any], repeats: int = 3) -> dict[str, tuple[fl
     }
 
 
-def _by_kind(kernels: dict[str, tuple[float, float]]) -> dict[str, float]:
+def by_kind(kernels: dict[str, tuple[float, float]]) -> dict[str, float]:
     totals = dict.fromkeys(KINDS, 0.0)
     for name, (_, us) in kernels.items():
         totals[next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))] += us
@@ -159,7 +179,7 @@ def row(name: str, figures: dict[str, dict[str, Any]]) -> dict[str, Any]:
         "us": figures["load_onnx"]["us"],
         "target": TARGETS[name][0],
         "accelerate_target": TARGETS[name][1],
-        "kernels": _by_kind(figures["load_onnx"]["kernels"]),
+        "kernels": by_kind(figures["load_onnx"]["kernels"]),
         "session_us": figures["ort_session"]["us"],
     }
     if PEER in figures:

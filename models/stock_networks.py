@@ -78,15 +78,20 @@ class SimplePose(nn.Module):
 
 
 class SpatialCorrelationSampler(nn.Module):
-    """That package's module for 9 x 9 shifts, in the form that `torch.compile` runs fastest."""
+    """That package's module for 9 x 9 shifts, in a form that `torch.compile` fuses.
+
+    A strided view of the shifts is no faster, and PyTorch 2.11 compiles it wrongly in this network.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.patch_size, self.stride, self.padding, self.dilation_patch = 9, 1, 0, 1
 
     def forward(self, first: Tensor, second: Tensor) -> Tensor:
-        means = stock.correlation_by_view(first, second, (9, 9))
-        return means.unflatten(1, (9, 9)) * first.shape[1]
+        batch, channels, height, width = second.shape
+        shifted = nn.functional.unfold(second, 9, padding=4)
+        shifted = shifted.view(batch, channels, 9, 9, height, width)
+        return (first[:, :, None, None] * shifted).sum(1)
 
 
 class PWCNet(networks.PWCNet):

@@ -1,7 +1,5 @@
 """Small detectors with weights that find things, and their frameworks' results in our form."""
 
-import contextlib
-
 import numpy as np
 import onnx
 import skimage
@@ -11,15 +9,9 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import trt_plugins
+from models.calibration import calibrating
 from trt_plugins.detection import matching
 
-# The deviation of a layer's results, by the end of its name. Others get 1.
-DEVIATIONS = {
-    ("cls_logits", "rpn_cls"): 1.5,
-    ("bbox_pred", "rpn_reg", "retina_reg", "atss_reg"): 0.2,
-    ("cls_score", "fc_cls", "mask_fcn_logits", "conv_logits"): 3,
-    ("conv_offset", "fc_reg"): 0.5,
-}
 SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Compress", "Unique", "If", "Loop"}
 
 
@@ -36,38 +28,6 @@ def pixels(name, height, width):
 
 def photos(names, height, width):
     return torch.stack([photo(name, height, width) for name in names])
-
-
-@contextlib.contextmanager
-def calibrating(model):
-    """Default weights give scores that differ only by rounding. Within this, the first call of each
-    layer centres and scales its results.
-    """
-
-    def calibrate(layer, inputs, y):
-        name = waiting.pop(layer, None)
-        if name is None:
-            return y
-        wanted = next((size for ends, size in DEVIATIONS.items() if name.endswith(ends)), 1)
-        mean = y.mean([0, *range(2, y.dim())]) * (layer.bias is not None)
-        y = y - mean.view(-1, *[1] * (y.dim() - 2))
-        gain = wanted / y.std()
-        layer.weight.mul_(gain)
-        if layer.bias is not None:
-            layer.bias.copy_(-mean * gain)
-        return y * gain
-
-    kinds = nn.Conv2d | nn.ConvTranspose2d | nn.Linear
-    waiting = {layer: name for name, layer in model.named_modules() if isinstance(layer, kinds)}
-    with torch.no_grad(), contextlib.ExitStack() as hooks:
-        for name, parameter in model.named_parameters():
-            if parameter.dim() > 1:
-                parameter.normal_(std=parameter[0].numel() ** -0.5)
-            elif name.endswith("bias"):
-                parameter.zero_()
-        for layer in waiting:
-            hooks.enter_context(layer.register_forward_hook(calibrate))
-        yield
 
 
 def torchvision_rcnn(kind, **settings):

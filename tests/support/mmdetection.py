@@ -7,6 +7,7 @@ import torch
 import torchvision
 
 from models import stock
+from models.calibration import calibrating
 from support import detectors
 from trt_plugins.detection.mmdetection import loading
 
@@ -83,7 +84,7 @@ def config(name):
 def build(name):
     torch.manual_seed(0)
     model = loading.build(config(name))
-    with detectors.calibrating(model):
+    with calibrating(model):
         own_prediction(model, **inputs(["astronaut", "coffee"], [(128, 128)] * 2))
     with torch.no_grad():
         # Random heads give boxes without an inside, and corners that never point to their middle.
