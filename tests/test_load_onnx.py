@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 import torch
 from support import onnx_files
@@ -358,3 +359,20 @@ def test_half_precision_stem_gets_its_bias_afterwards(device, load):
     special = tuning.specialise(load.path.read_bytes(), {"x": x.shape})
     assert storage.from_bytes(special.serialized).graph[-1].op_type == "Add"
     onnx_files.assert_same(onnx_files.run(special.serialized, x=x), onnx_files.run(load.path, x=x))
+
+
+@pytest.mark.parametrize(("inputs", "keeps_its_add"), [(3, True), (8, False)])
+def test_frozen_norm_is_folded_unless_its_bias_would_be_slow(inputs, keeps_its_add, tmp_path):
+    text = f"""g (float16[1, {inputs}, 9, 9] x) => (float16[1, 8, 3, 3] y) {{
+        sums = Conv(x, w)  scaled = Mul(sums, gain)  shifted = Add(scaled, shift)  y = Relu(shifted)
+    }}"""
+    shapes = {"w": (8, inputs, 7, 7), "gain": (1, 8, 1, 1), "shift": (1, 8, 1, 1)}
+    weights = {name: random(*shape, dtype=np.float16) for name, shape in shapes.items()}
+    model = onnx_files.parse(text, **weights).SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+    special = tuning.specialise(model, {"x": (1, inputs, 9, 9)}).serialized
+    onnxruntime.InferenceSession(special, options, providers=["CPUExecutionProvider"])
+    left = {node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node}
+    assert "Mul" not in left and ("Add" in left) == keeps_its_add

@@ -28,6 +28,11 @@ def take(values: Tensor, indices: Tensor) -> Tensor:
     return values.gather(1, indices)
 
 
+def take_shared(rows: Tensor, indices: Tensor) -> Tensor:
+    """Rows [N, K] of a table [M, D] that all images share. It exports as one plain Gather."""
+    return functional.embedding(indices, rows)
+
+
 def divided(indices: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Quotients and remainders. The exporter cannot write `%` of a size that is free."""
     quotients = indices // indices.new_full((), size)
@@ -78,8 +83,8 @@ def clipped(boxes: Tensor, limits: Tensor) -> Tensor:
 
 
 def shorter_sides(boxes: Tensor) -> Tensor:
-    first, last = boxes.split(2, -1)
-    return (last - first).amin(-1)
+    left, top, right, bottom = boxes.split(1, -1)
+    return torch.minimum(right - left, bottom - top).squeeze(-1)
 
 
 class Candidates(NamedTuple):

@@ -158,10 +158,11 @@ class TorchvisionRcnn(Detector):
             cell = getattr(self.cell_anchors, str(level))
             anchors = candidates.grid_priors(cell, logits, stride_x, stride_y)
             logits, rows = candidates.best(
-                candidates.rows_of(logits, 1)[..., 0], rpn.pre_nms_top_n()
+                candidates.rows_of(logits, 1).flatten(1), rpn.pre_nms_top_n()
             )
             deltas = candidates.take(candidates.rows_of(deltas, 4), rows)
-            levels.append((anchors[rows], deltas, logits, torch.full_like(rows, level)))
+            anchors = candidates.take_shared(anchors, rows)
+            levels.append((anchors, deltas, logits, torch.full_like(rows, level)))
         anchors, deltas, logits, labels = (torch.cat(part, 1) for part in zip(*levels, strict=True))
         boxes = candidates.clipped(_decoded(rpn.box_coder, anchors, deltas), limits)
         scores = logits.sigmoid()

@@ -64,7 +64,7 @@ def _fails_with_fused_bias(node: ir.Node) -> bool:
 def _is_slow_with_fused_bias(node: ir.Node) -> bool:
     """The fused kernels neither pad odd channel counts, nor share a long sum between blocks."""
     operands = graphs.inputs_of(node)
-    if not graphs.is_standard(node, "Conv") or len(operands) < 3:
+    if not graphs.is_standard(node, "Conv"):
         return False
     weight, output = (
         [size or 0 for size in graphs.sizes_of(x)] for x in (operands[1], node.outputs[0])
@@ -79,11 +79,26 @@ def _is_slow_with_fused_bias(node: ir.Node) -> bool:
     return 0 < pixels <= _MOST_PIXELS and terms >= _SHORTEST_SUM_ON_FEW_PIXELS
 
 
-def _add_bias_afterwards(node: ir.Node, builder: Builder) -> None:
+def _add_bias_afterwards(node: ir.Node, model: ir.Model) -> ir.Value:
+    """Gives the result of the layer that is left without its bias."""
+    builder = Builder(graphs.opset(model))
     x, weight, bias = map(builder.value, graphs.inputs_of(node))
     sums = builder.op(node.op_type, x, weight, **graphs.attributes_of(node))
     ones = [1] * (len(graphs.sizes_of(weight.raw)) - 2)
     _put_in_place_of(node, sums + bias.apply("Reshape", [-1, *ones]))
+    return sums.raw
+
+
+def _keep_bias_apart(value: ir.Value) -> None:
+    """ONNX Runtime folds the Mul and Add that follow a Conv into it, as a frozen norm's. It leaves an
+    Add whose constant comes first.
+    """
+    while (user := graphs.only_user(value)) and graphs.is_standard(user, "Mul", "Add"):
+        first, second = user.inputs
+        if user.op_type == "Add" and first is value:
+            user.replace_input_with(0, second)
+            user.replace_input_with(1, first)
+        value = user.outputs[0]
 
 
 @dataclass
@@ -93,8 +108,6 @@ class Specialised:
     serialized: bytes
     #: Whether it runs with the provider's `fuse_conv_bias`.
     fuses_biases: bool
-    #: Those of ONNX Runtime's passes that would undo ours.
-    disabled_optimizers: list[str]
 
 
 def specialise(serialized: bytes, shapes: Mapping[str, tuple[int, ...]]) -> Specialised:
@@ -106,13 +119,13 @@ def specialise(serialized: bytes, shapes: Mapping[str, tuple[int, ...]]) -> Spec
         if value.shape is not None:
             value.shape = ir.Shape(graphs.sizes_of(value))
     inference.infer_types(model)
-    slow = list(filter(_is_slow_with_fused_bias, model.graph))
-    for node in [*slow, *filter(_fails_with_fused_bias, model.graph)]:
-        if graphs.inputs_of(node)[1].shape is not None:
-            _add_bias_afterwards(node, Builder(graphs.opset(model)))
+    for node in list(model.graph):
+        is_unsuited = _is_slow_with_fused_bias(node) or _fails_with_fused_bias(node)
+        if is_unsuited and graphs.inputs_of(node)[1].shape is not None:
+            has_bias = len(graphs.inputs_of(node)) > 2
+            _keep_bias_apart(_add_bias_afterwards(node, model) if has_bias else node.outputs[0])
     graphs.tidy(model)
     return Specialised(
         storage.to_bytes(model),
         fuses_biases=not any(map(_fails_with_fused_bias, graphs.every_node(model))),
-        disabled_optimizers=["ConvAddFusion"] if slow else [],
     )

@@ -67,7 +67,8 @@ class Dense(nn.Module):
                     scores * candidates.take(candidates.rows_of(factors, 1)[..., 0], rows).sigmoid()
                 )
             scores = torch.where(wanted, scores, candidates.ABSENT)
-        return priors[rows], candidates.take(candidates.rows_of(deltas, 4), rows), scores, labels
+        priors = candidates.take_shared(priors, rows)
+        return priors, candidates.take(candidates.rows_of(deltas, 4), rows), scores, labels
 
     def _scores(self, head: Any, logits: Tensor) -> Tensor:
         if not self.is_rpn and getattr(head.loss_cls, "custom_cls_channels", False):
