@@ -180,7 +180,7 @@ def test_path_and_doctor(capsys):
         assert main(["path", *flags]) == 0
         assert Path(capsys.readouterr().out.strip()).exists()
     assert main(["doctor"]) == 0
-    assert capsys.readouterr().out.count("24 of 24 checks match") == list(
+    assert capsys.readouterr().out.count("26 of 26 checks match") == list(
         runtimes.survey().values()
     ).count(None)
 

@@ -42,6 +42,7 @@ class EveryOp(nn.Module):
             ops.roi_pool(a, boxes, 2, 0.5),
             ops.roi_pyramid([a, b[..., ::2, ::2]], boxes, 2, [0.5, 0.25], [30]),
             *ops.nms(boxes[None, :, 1:], boxes[None, :, 3], max_count=4),
+            *ops.top_scores(a.flatten(1), 3),
             ops.corner_pool(a, "top"),
             ops.max_unpool(values, indices, 3, 2, 1, output_size=a.shape[2:]),
         )

@@ -45,8 +45,8 @@ LAYOUTS = {
 KERNELS = [
     pytest.param(op.name, device, kernel, order, marks=[pytest.mark.gpu] * (device == "cuda"))
     for op in native.op_table().values()
-    # test_nms.py forces the kernels of that op, which has no maps.
-    if op.name != "Nms"
+    # These have no maps, and their own tests force their kernels.
+    if op.name not in ("Nms", "TopScores")
     for device, kernels in (("cpu", op.cpu_kernels), ("cuda", op.cuda_kernels))
     for kernel in kernels
     for order in LAYOUTS

@@ -29,6 +29,7 @@ MAY_USE = {
         "onnx.inference",
         "onnx.layout",
         "onnx.report",
+        "onnx.rewrites",
         "onnx.storage",
         "onnx.validation",
     },

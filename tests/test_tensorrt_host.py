@@ -25,7 +25,7 @@ VERSIONS = [
     if op.deployed
 ]
 # The folder version_1 holds the first release's files, and nothing is added to it.
-LATER_OPS = ("RoiPyramid", "Nms", "VolumeLookup")
+LATER_OPS = ("RoiPyramid", "Nms", "VolumeLookup", "TopScores")
 
 
 def calls(name, dtype=torch.float32, device="cpu", count=4):

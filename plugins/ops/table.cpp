@@ -12,6 +12,7 @@
   ROW(roi_max_pool)  \
   ROW(roi_pyramid)   \
   ROW(nms)           \
+  ROW(top_scores)    \
   ROW(corner_pool)   \
   ROW(pool)          \
   ROW(unpool)

@@ -74,7 +74,7 @@ def node_model(call, identity=None):
         for at, (dtype, _) in enumerate(call.types())
     ]
     first = inputs[call.op in ("RoiPyramid", "VolumeLookup")].type.tensor_type.elem_type
-    has_indices = call.op == "Nms" or call.attributes.get("with_indices") == 1
+    has_indices = call.op in ("Nms", "TopScores") or call.attributes.get("with_indices") == 1
     codes = [first, onnx.TensorProto.INT64][: 1 + has_indices]
     outputs = [helper.make_tensor_value_info(f"y{at}", code, None) for at, code in enumerate(codes)]
     attributes = (identity or native.NODE_IDENTITY) | {

@@ -139,6 +139,12 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     return None if tensor is None else tensor.numpy()
 
 
+def top_k_count(node: ir.Node) -> int:
+    """How many values a TopK takes, or 0 if that is known only when it runs."""
+    count = constant(node.inputs[1]) if len(node.inputs) > 1 else attributes_of(node).get("k")
+    return int(np.max(0 if count is None else count, initial=0))
+
+
 def plugin_attributes(node: ir.Node) -> dict[str, Any]:
     """The attributes of one of our nodes, checked by the library, with defaults filled in.
 

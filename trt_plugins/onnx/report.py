@@ -6,6 +6,8 @@ import onnx_ir as ir
 
 from trt_plugins.onnx import graphs
 
+TENSORRT_LARGEST_TOP_K = 3840
+
 
 @dataclass
 class Report:
@@ -94,6 +96,8 @@ def _tensorrt_objection(node: ir.Node) -> str | None:
         len(graphs.sizes_of(value)) > 4 for value in graphs.inputs_of(node)
     ):
         return "it samples only 4-D tensors"
+    if graphs.is_standard(node, "TopK") and graphs.top_k_count(node) > TENSORRT_LARGEST_TOP_K:
+        return f"it takes at most {TENSORRT_LARGEST_TOP_K} values"
     if graphs.is_standard(node, "MaxPool", "AveragePool"):
         if any(map(graphs.is_used, node.outputs[1:])):
             return "it gives no pooling indices"

@@ -12,7 +12,7 @@ from trt_plugins.errors import PluginError
 from trt_plugins.onnx import fusions, graphs, inference
 from trt_plugins.onnx.builder import END, Builder
 from trt_plugins.onnx.portable.roi import FIRST_OPSET_WITHOUT_KERNEL
-from trt_plugins.onnx.report import Report
+from trt_plugins.onnx.report import TENSORRT_LARGEST_TOP_K, Report
 
 _FEATURE_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 _CORNERS = {0: "top", 1: "bottom", 2: "left", 3: "right"}
@@ -206,6 +206,14 @@ def _conv_transpose(site: Site) -> Sequence[ir.Value]:
     )
 
 
+def _top_k(site: Site) -> Sequence[ir.Value]:
+    scores, given = site.inputs[0], graphs.attributes_of(site.node)
+    is_along_rows = len(graphs.sizes_of(scores)) == 2 and given.get("axis", -1) in (-1, 1)
+    if scores.dtype != DataType.FLOAT or not is_along_rows or not given.get("largest", 1):
+        raise Keep("ours takes only the largest values in each row of a float32 matrix")
+    return site.plugin("TopScores", [scores], 2, count=graphs.top_k_count(site.node))
+
+
 _RULES: dict[tuple[str, str], Rule] = {
     ("mmcv", "MMCVCARAFE"): _carafe,
     ("mmcv", "MMCVCARAFENaive"): _carafe,
@@ -217,11 +225,16 @@ _RULES: dict[tuple[str, str], Rule] = {
     ("", "MaxPool"): _max_pool,
     ("", "MaxUnpool"): _max_unpool,
     ("", "ConvTranspose"): _conv_transpose,
+    ("", "TopK"): _top_k,
 }
 
 
 def is_candidate(node: ir.Node) -> bool:
-    """Whether a rule would look at this node. A MaxPool without indices runs well everywhere."""
+    """Whether a rule would look at this node. A MaxPool without indices runs well everywhere,
+    and so does a TopK within TensorRT's limit.
+    """
+    if graphs.is_standard(node, "TopK"):
+        return graphs.top_k_count(node) > TENSORRT_LARGEST_TOP_K
     if graphs.is_standard(node, "MaxPool"):
         return any(map(graphs.is_used, node.outputs[1:]))
     return (node.domain, node.op_type) in _RULES
@@ -282,4 +295,14 @@ def to_plugins(
         if is_candidate(node) and wanted(node) and node.op_identifier() not in model.functions:
             site = Site(node, Builder(graphs.opset(model)), deconv, allow_tf32)
             _apply(_RULES[node.domain, node.op_type], site, report)
+    graphs.tidy(model)
+
+
+def to_top_scores(model: ir.Model) -> None:
+    """Rewrites each TopK that ours can do. The CUDA provider gives a whole row to one block."""
+    inference.infer_types(model)
+    for node in list(model.graph.all_nodes()):
+        if graphs.is_standard(node, "TopK") and graphs.top_k_count(node):
+            site = Site(node, Builder(graphs.opset(model)), "never", allow_tf32=False)
+            _apply(_top_k, site, Report(""))
     graphs.tidy(model)

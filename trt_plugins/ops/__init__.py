@@ -1,7 +1,7 @@
 """The operators as PyTorch functions. Each exports as one ONNX node.
 
-All but `nms` are differentiable. Inputs may have any strides. Outputs are row-major, unless
-`memory_format` is `torch.channels_last`, or `torch.preserve_format` with a channels-last first map.
+All but `nms` and `top_scores` are differentiable. Inputs may have any strides. Outputs are row-major,
+unless `memory_format` is `torch.channels_last`, or `torch.preserve_format` with a channels-last first map.
 """
 
 from trt_plugins.ops._carafe import carafe, carafe_logits
@@ -13,6 +13,7 @@ from trt_plugins.ops._nms import nms
 from trt_plugins.ops._pool import avg_pool, max_pool
 from trt_plugins.ops._roi_pool import roi_pool
 from trt_plugins.ops._roi_pyramid import roi_align, roi_pyramid
+from trt_plugins.ops._top_scores import top_scores
 from trt_plugins.ops._unpool import max_unpool
 from trt_plugins.ops._volume_lookup import volume_lookup, volume_pyramid
 
@@ -32,6 +33,7 @@ __all__ = [
     "roi_align",
     "roi_pool",
     "roi_pyramid",
+    "top_scores",
     "volume_lookup",
     "volume_pyramid",
 ]

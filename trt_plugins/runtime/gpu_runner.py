@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from trt_plugins import files
 from trt_plugins.errors import PluginError, first_line, import_extra
-from trt_plugins.onnx import graphs, layout, storage
+from trt_plugins.onnx import graphs, layout, rewrites, storage
 from trt_plugins.onnx.report import Report
 from trt_plugins.runtime import cuda, operands, tuning
 from trt_plugins.runtime.operands import Allocate, Operand, Shape
@@ -102,6 +102,7 @@ class GpuRunner:
             self.why_not[CHANNELS_LAST] = "a model of 2 GiB or more cannot be rewritten in memory"
         else:
             tuning.sample_in_float32(model)
+            rewrites.to_top_scores(model)
             self._source = storage.to_bytes(model)
             self._try_channels_last(model)
         self.general_session()
@@ -118,7 +119,7 @@ class GpuRunner:
             self.why_not[CHANNELS_LAST] = f"ONNX Runtime refuses it: {first_line(error)}"
             self._source = row_major
 
-    def _open(self, source: bytes | files.PathLike, extra: dict[str, int], **keywords: Any) -> Any:
+    def _open(self, source: bytes | files.PathLike, extra: dict[str, int]) -> Any:
         settings = {
             "user_compute_stream": self._stream,
             "use_tf32": int(self._tf32),
@@ -131,9 +132,7 @@ class GpuRunner:
         # That plan would allocate again on the second run of each shape.
         options.enable_mem_pattern = False
         with _setting_up:
-            return open_session(
-                source, [(CUDA, settings), CPU], options, enable_fallback=0, **keywords
-            )
+            return open_session(source, [(CUDA, settings), CPU], options, enable_fallback=0)
 
     def general_session(self) -> Any:
         """The session that takes any shape, without a graph."""
@@ -164,7 +163,7 @@ class GpuRunner:
         model = tuning.specialise(self._source, {name: x.shape for name, x in feed.items()})
         # cuDNN compiles such kernels for each shape, which is too slow for the general session.
         settings["fuse_conv_bias"] = int(model.fuses_biases)
-        return self._open(model.serialized, settings, disabled_optimizers=model.disabled_optimizers)
+        return self._open(model.serialized, settings)
 
     def _capture(self, feed: Feed, stream: int) -> _Capture:
         session = self._session_for(feed)

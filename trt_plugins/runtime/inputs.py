@@ -139,7 +139,7 @@ def _row_major(
         return _boxes(shape, node, features, rng)
     if node.op_type == "Nms" and len(shape) == 3 and shape[-1] == 4:
         return _boxes(shape, node, (1, 1, SPATIAL, SPATIAL), rng)
-    if node.op_type == "Nms":
+    if node.op_type in ("Nms", "TopScores"):
         # As scores these are distinct, and as groups they are 0, 1 or 2.
         return rng.uniform(0, 3, shape)
     if node.op_type in ("CorrLookup", "VolumeLookup") and len(shape) == 4 and shape[1] <= 2:

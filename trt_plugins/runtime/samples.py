@@ -31,6 +31,7 @@ _SAMPLES: dict[str, tuple[dict[str, Any], list[tuple[int, ...]]]] = {
         [(6, 5), _MAP, (1, 4, 6, 8)],
     ),
     "Nms": ({"max_count": 50, "iou_threshold": 0.2}, [(2, 60, 4), (2, 60), (2, 60)]),
+    "TopScores": ({"count": 50}, [(2, 3000)]),
     "CornerPool": ({"mode": "left"}, [_MAP]),
     "PoolND": ({**_HALVING, "with_indices": 1}, [_MAP]),
     "UnpoolND": (_HALVING, [(1, 4, 6, 8), (1, 4, 6, 8)]),
@@ -41,7 +42,7 @@ def sample(op: str, dtype: str = "float32") -> tuple[ir.Node, Arrays]:
     (attributes, shapes), rng = _SAMPLES[op], np.random.default_rng(0)
     names = [f"{native.op_table()[op].input(at).name}{at}" for at in range(len(shapes))]
     operands = [ir.Value(name=name) for name in names]
-    has_indices = op == "Nms" or "with_indices" in attributes
+    has_indices = op in ("Nms", "TopScores") or "with_indices" in attributes
     node = graphs.plugin_node(op, operands, 1 + has_indices, op, **attributes)
     for output, name in zip(node.outputs, ("y", "indices"), strict=False):
         output.name = name

@@ -23,6 +23,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "RoiMaxPool": roi.roi_max_pool,
     "RoiPyramid": detection.roi_pyramid,
     "Nms": detection.nms,
+    "TopScores": detection.top_scores,
     "CornerPool": pooling.corner_pool,
     "PoolND": pooling.pool,
     "UnpoolND": pooling.unpool,

@@ -1,4 +1,4 @@
-"""Non-maximum suppression, and pooling from a pyramid."""
+"""Non-maximum suppression, the best scores, and pooling from a pyramid."""
 
 import math
 from collections.abc import Sequence
@@ -84,6 +84,10 @@ def nms(
     _, *by_step = g.op("Loop", steps, always, live, body=graph, outputs=3)
     by_step[0].type = REAL
     return [values.apply("Squeeze", [2]).permute(1, 0) for values in by_step]
+
+
+def top_scores(g: Builder, scores: Value, *, count: int) -> list[Value]:
+    return list(g.op("TopK", scores, g.constant([count]), outputs=2))
 
 
 def _cell_weights(start: Value, extent: Value, bins: int, samples: int, size: Size) -> Value:
