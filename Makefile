@@ -56,7 +56,7 @@ format: .venv/installed
 	@.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
 benchmarks: library
-	.venv/bin/python -m benchmarks cpu $(if $(GPU),gpu real_shapes neighbours sweep training scaling overhead detection onnxruntime models networks) --json benchmarks/results.json
+	.venv/bin/python -m benchmarks cpu $(if $(GPU),gpu real_shapes neighbours sweep training scaling overhead detection onnxruntime models networks detectors) --json benchmarks/results.json
 	.venv/bin/python -m benchmarks.report
 
 clean:

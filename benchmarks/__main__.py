@@ -21,6 +21,7 @@ TABLES = (
     "onnxruntime",
     "models",
     "networks",
+    "detectors",
     "cpu",
 )
 
@@ -38,8 +39,10 @@ def measure(table: str, only: list[str] | None, peers: bool) -> Iterator[dict[st
         return detection.measure(only, peers)
     if table == "overhead":
         return overhead.measure()
-    from benchmarks import networks, sessions
+    from benchmarks import detectors, networks, sessions
 
+    if table == "detectors":
+        return detectors.measure(only)
     if table == "networks":
         return networks.measure(only, peers)
     if table == "models":

@@ -117,5 +117,11 @@ COLUMNS: dict[str, Column] = {
     "`ort_session`": _time_of("session_us"),
     "`load_onnx`": _multiple_of_peer("us", "target"),
     "`accelerate`": _multiple_of_peer("accelerate_us", "accelerate_target"),
+    "Dense layers, µs": _of_best_peer(_peer_time),
+    "× dense layers": _achieved,
+    "Framework, µs": _time_of("framework_us"),
+    "Same detections": lambda result: (
+        f"{result['same_detections']} ({result['framework_same_detections']})"
+    ),
     **{kind: _kernels_of(kind) for kind in KERNEL_KINDS},
 }

@@ -175,6 +175,7 @@ class Trial:
             "type": "float16",
             "us": networks.call_time(ours),
             "target": self.family.target,
+            "target_of": "peer",
             "peers": {PEER: networks.call_time(dense_layers)},
             "framework_us": networks.call_time(self.in_framework),
             "same_detections": same,

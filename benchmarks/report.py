@@ -63,6 +63,11 @@ TABLES = {
     "overhead": Table("overhead", ("µs", "Peer, µs", "× `torch.add`", "Target")),
     "networks": Table("networks", ("Peer, µs", "`ort_session`", "`load_onnx`", "`accelerate`")),
     "networks_kernels": Table("networks", KERNEL_KINDS),
+    "detectors": Table(
+        "detectors",
+        ("µs", "Dense layers, µs", "× dense layers", "Target", "Framework, µs", "Same detections"),
+    ),
+    "detectors_kernels": Table("detectors", KERNEL_KINDS),
 }
 # These are written once where both types agree.
 _WORDS = ("Our layout", "Best peer", "Target", "Unit", "Target speed-up")
