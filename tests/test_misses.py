@@ -119,6 +119,19 @@ def test_known_name_with_other_arguments(export):
     assert "not that block's arguments" in line and "compat.gwcnet.build_gwc_volume(" in line
 
 
+class CorrBlock:
+    def __init__(self, fmap1, fmap2, num_levels=1, radius=1):
+        self.products = fmap1 * fmap2
+
+    def __call__(self, coords, dilation):
+        return self.products + dilation * coords[:, :1]
+
+
+def test_lookup_whose_second_step_has_other_arguments(export):
+    report = export(lambda a, b: CorrBlock(a, b)(a[:, :2], 2))
+    assert "not that block's arguments" in lines_about(report, "CorrBlock")[0]
+
+
 def correlation_volume(a, b):
     return torch.stack([(a * functional.pad(b, (d, -d))).mean(1) for d in range(3)], 1)
 

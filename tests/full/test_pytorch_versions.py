@@ -15,11 +15,13 @@ ALLOWED = PROJECT["optional-dependencies"]["export"]
 SUITES = [
     "accelerate",
     "capture",
+    "compiled_blocks",
     "export*",
     "gradients",
     "half_precision",
     "lookalikes",
     "memory_format",
+    "misses",
     "pytorch",
 ]
 

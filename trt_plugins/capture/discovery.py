@@ -103,9 +103,9 @@ def _method(subject: type, name: str) -> Function | None:
     return Function(method) if is_own else None
 
 
-def _accepts(replacement: Callable[..., Any], function: Function) -> bool:
+def accepts(replacement: Callable[..., Any], arguments: Sequence[Any]) -> bool:
     try:
-        inspect.signature(replacement).bind(*function.names)
+        inspect.signature(replacement).bind(*arguments)
     except TypeError:
         return False
     return True
@@ -126,7 +126,7 @@ def _targets_of(subject: Any, label: str, rules: list[Rule]) -> Iterator[Target]
             rule
             for rule in rules
             if (rule.method, rule.setup) == (method, setup_name)
-            and _accepts(rule.replacement, setup or function)
+            and accepts(rule.replacement, (setup or function).names)
         ]
         shown = [
             rule for rule in fitting if not rule.evidence or rule.evidence(function.variables())

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from trt_plugins.capture import extensions, operations, samples, two_steps, watching
 from trt_plugins.capture.arguments import Description, has_hooks
-from trt_plugins.capture.discovery import Function, Target
+from trt_plugins.capture.discovery import Function, Target, accepts
 from trt_plugins.capture.extensions import cannot_run_here
 from trt_plugins.capture.reach import names_in
 from trt_plugins.capture.rules import KNOWN_PACKAGES, Rule
@@ -131,7 +131,10 @@ class _Trial:
         with self._running(self.our_watch, is_ours=True) as given:
             if self._case.target.setup is None:
                 return self._case.rule.replacement(*given)
-            return self._case.rule.replacement(*given[:count])(*given[count:])
+            second_step = self._case.rule.replacement(*given[:count])
+            if not accepts(second_step, given[count:]):
+                raise _Refused(self._case.target.other_arguments)
+            return second_step(*given[count:])
 
     def run_original(self) -> Any:
         target, count = self._case.target, self._case.setup_count + 1
@@ -213,6 +216,8 @@ class _Judge:
         trial = _Trial(self._case, sampler)
         try:
             ours = trial.run_ours()
+        except _Refused:
+            raise
         except Exception as error:
             our_error = error
         our_layer_inputs = trial.layers.inputs

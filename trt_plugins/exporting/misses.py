@@ -10,7 +10,7 @@ from trt_plugins.onnx import graphs
 # A block was found in the graph if one of these nodes of its own is gone.
 _ARITHMETIC = ("Mul", "MatMul", "Einsum", "GridSample", "MaxRoiPool", "MaxUnpool")
 _REASON = (
-    "its name is like one of ours, but no rule has it, and no node of ours came of its arithmetic"
+    "its name is like one of ours, but no rule fits it, and no node of ours came of its arithmetic"
 )
 
 
