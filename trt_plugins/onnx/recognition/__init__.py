@@ -5,14 +5,14 @@ import importlib.util
 import onnx_ir as ir
 
 from trt_plugins.onnx import graphs
-from trt_plugins.onnx.recognition import products
+from trt_plugins.onnx.recognition import lookups, products
 from trt_plugins.onnx.recognition.refusals import Budget, OutOfTime
 from trt_plugins.onnx.recognition.search import Search
 from trt_plugins.onnx.report import Report
 
 #: The processor time that one model's search may take.
 BUDGET_SECONDS = 20
-_FINDERS = (products.find,)
+_FINDERS = (lookups.find, products.find)
 
 
 def recognise(model: ir.Model, report: Report) -> None:
