@@ -53,6 +53,19 @@ def pyramid(peers: bool, count: int, bins: int, layout: torch.memory_format) -> 
     return {"type": "float16"} | _times(ours, half_peer if peers else None)
 
 
+def candidates(count: int, live: int, group_count: int, objects: int) -> tuple[Tensor, ...]:
+    """Boxes, scores and groups. With `objects`, boxes crowd around so many, as trained ones do."""
+    boxes = random_boxes(count)
+    if objects:
+        boxes = boxes[torch.randint(objects, (count,))]
+        boxes += 0.05 * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2) * torch.randn(count, 4)
+    # Whole pixels, so that torchvision's shift between groups rounds nothing.
+    boxes, groups = boxes.round().cuda(), (torch.arange(count) % group_count).cuda()
+    ranks = torch.randperm(count).cuda()
+    scores = torch.where(ranks < live, 1 - 0.95 * ranks / live, -torch.inf)
+    return boxes, scores, groups
+
+
 def nms(
     peers: bool,
     count: int,
@@ -62,15 +75,7 @@ def nms(
     kept: int,
     objects: int = 0,
 ) -> Result:
-    """With `objects`, the boxes crowd around so many, as a trained model's do."""
-    boxes = random_boxes(count)
-    if objects:
-        boxes = boxes[torch.randint(objects, (count,))]
-        boxes += 0.05 * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2) * torch.randn(count, 4)
-    # Whole pixels, so that torchvision's shift between groups rounds nothing.
-    boxes, groups = boxes.round().cuda(), (torch.arange(count) % group_count).cuda()
-    ranks = torch.randperm(count).cuda()
-    scores = torch.where(ranks < live, 1 - 0.95 * ranks / live, -torch.inf)
+    boxes, scores, groups = candidates(count, live, group_count, objects)
 
     def peer(boxes: Tensor) -> Tensor:
         (taken,) = torch.where(scores > 0)
@@ -86,6 +91,17 @@ def nms(
     return {"type": "float32"} | _times(ours, functools.partial(peer, boxes) if peers else None)
 
 
+def soft_nms(
+    _peers: bool, count: int, live: int, group_count: int, method: str, objects: int = 0
+) -> Result:
+    """Keeps 100. There is no peer on the GPU: mmcv's runs on the CPU, and torchvision has none."""
+    inputs = [x[None] for x in candidates(count, live, group_count, objects)]
+    suppress = functools.partial(ops.nms, max_count=100, method=method)
+    if not torch.equal(suppress(*inputs)[1].cpu(), suppress(*(x.cpu() for x in inputs))[1]):
+        raise timing.WrongResult("other boxes were kept than on the CPU")
+    return {"type": "float32"} | _times(functools.partial(suppress, *inputs), None)
+
+
 _LAST, _ROWS = torch.channels_last, torch.contiguous_format
 # The function, its arguments, and the target in µs on an H100.
 ROWS: dict[str, tuple[Callable[..., Result], tuple[Any, ...], float | None]] = {
@@ -96,6 +112,9 @@ ROWS: dict[str, tuple[Callable[..., Result], tuple[Any, ...], float | None]] = {
     "nms_proposals": (nms, (4819, 4819, 5, 0.7, 1000), 100),
     "nms_proposals_crowded": (nms, (4819, 4819, 5, 0.7, 1000, 50), None),
     "nms_classes": (nms, (80000, 20000, 80, 0.5, 100), 100),
+    "soft_nms_corners": (soft_nms, (1000, 1000, 80, "gaussian", 20), None),
+    "soft_nms_classes": (soft_nms, (80000, 20000, 80, "linear"), None),
+    "soft_nms_classes_crowded": (soft_nms, (80000, 2000, 4, "linear", 10), None),
 }
 
 

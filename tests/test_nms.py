@@ -85,7 +85,8 @@ def random_call(seed, method):
 def in_every_kernel(call, device):
     op = native.op_table()["Nms"]
     for kernel in op.cuda_kernels if device == "cuda" else op.cpu_kernels:
-        if kernel != "batches" or call.attributes.get("method", "hard") == "hard":
+        is_hard = call.attributes.get("method", "hard") == "hard"
+        if kernel not in (["soft"] if is_hard else ["all_pairs", "batches"]):
             for offset in (0, 1):
                 yield nodes.run_guarded(call.to(device), kernel, offset, threads=1 + offset)
                 assert native.last_kernel() == kernel
@@ -115,6 +116,8 @@ def test_every_kernel_matches_the_reference(method, device):
     [
         (4819, 5, 90, 1000, 0),
         (30000, 80, 20, 100, 0),
+        (30000, 1, 20, 3000, 0),
+        (5000, 300, 10, 5000, 2),
         (9000, 1, 30, 9000, 3),
         (9000, 700, 60, 8000, 1),
     ],
@@ -132,6 +135,29 @@ def test_many_candidates_match_torchvision(count, group_count, side, max_count, 
     call = nodes.NodeCall("Nms", attributes, [boxes, scores, groups]).to(device)
     (indices,) = nodes.run_guarded(call)[1]
     assert indices.tolist() == kept.tolist() + [-1] * (max_count - len(kept))
+
+
+def test_a_long_chain_of_rivals(device):
+    """Each box overlaps only its neighbours, so every verdict depends on the one before."""
+    left = torch.arange(2000.0)
+    boxes = torch.stack([left, 0 * left, left + 4, 0 * left + 1], 1)
+    call = nodes.NodeCall("Nms", {"max_count": 1001}, [boxes[None], -left[None]])
+    for _, (indices,) in in_every_kernel(call, device):
+        assert indices.tolist() == [*range(0, 2000, 2), -1]
+
+
+@pytest.mark.parametrize("method", ["hard", "linear", "naive"])
+@pytest.mark.parametrize(("count", "live_share"), [(3000, 1), (20000, 0.02), (20000, 0.4)])
+def test_kernels_agree_on_a_crowd_that_outlasts_a_batch(count, live_share, method, device):
+    """The boxes are so alike that the best thousand do not hold all that are kept."""
+    draw = cases.Draw(count)
+    boxes, scores = crowd(draw, 2, count, 2), draw.uniform_tensor(2, count)
+    scores[draw.uniform_tensor(2, count) > live_share] = -math.inf
+    groups = (draw.uniform_tensor(2, count) * 2).long()
+    attributes = {"max_count": 150, "iou_threshold": 0.25, "method": method}
+    call = nodes.NodeCall("Nms", attributes, [boxes, scores, groups])
+    expected = nodes.run_guarded(call, "plain")
+    assert_matches(nodes.run_guarded(call.to(device)), expected, exact=True)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -3,7 +3,7 @@
 //
 // Within a sorted batch the warps take turns. Each settles its own 32 candidates and lists those
 // that it keeps, and the later warps then meet only the new entries of their own groups' lists.
-#include "ops/nms/selection.cuh"
+#include "ops/nms/shortlists.cuh"
 
 namespace trt_plugins::nms {
 namespace {
@@ -26,13 +26,6 @@ struct alignas(16) Shared {
   int kept_count;
 };
 
-__device__ bool overlaps(const Problem& image, const Entry& own, const Box& other, float area) {
-  // Few pairs come near the threshold, and only those pay for a division.
-  const float shared = image.intersection(other, own.box);
-  return shared > 0.99f * image.threshold * (area + own.area - shared) &&
-         image.iou(other, own.box) > image.threshold;
-}
-
 // A bit for each earlier lane that would suppress this one, if it were kept.
 __device__ unsigned rivals_in_warp(const Problem& image, const Entry& own, bool is_alive,
                                    Box* boxes) {
@@ -41,10 +34,10 @@ __device__ unsigned rivals_in_warp(const Problem& image, const Entry& own, bool 
   __syncwarp();
   const unsigned of_group = __match_any_sync(kWholeWarp, static_cast<long long>(own.group));
   unsigned rivals = 0;
-  for (unsigned left = is_alive ? of_group & ((1u << lane) - 1) : 0; left; left &= left - 1) {
+  for (unsigned left = is_alive ? of_group & earlier_lanes() : 0; left; left &= left - 1) {
     const int other = __ffs(left) - 1;
     const Box box = boxes[threadIdx.x - lane + other];
-    if (overlaps(image, own, box, image.area(box))) rivals |= 1u << other;
+    if (image.overlaps_too_much(box, image.area(box), own.box, own.area)) rivals |= 1u << other;
   }
   return rivals;
 }
@@ -75,14 +68,15 @@ __device__ int keep_from_batch(const Problem& image, Key key, int count, Entry* 
   for (int turn = 0, met = 0; turn * kWarp < size && count < image.max_count; ++turn) {
     for (int at = last; is_alive && at >= met;) {
       const Entry other = kept[at];
-      is_alive = other.group != own.group || !overlaps(image, own, other.box, other.area);
+      is_alive = other.group != own.group ||
+                 !image.overlaps_too_much(other.box, other.area, own.box, own.area);
       at = other.previous;
     }
     met = count;
     __syncthreads();
     if (warp == turn) {
       const unsigned lanes = kept_in_warp(is_alive, rivals);
-      const int place = count + __popc(lanes & ((1u << lane) - 1));
+      const int place = count + __popc(lanes & earlier_lanes());
       if (lanes >> lane & 1 && place < image.max_count) {
         image.write(place, score, index);
         if (can_suppress) {
@@ -99,21 +93,23 @@ __device__ int keep_from_batch(const Problem& image, Key key, int count, Entry* 
   return count;
 }
 
-// The kept boxes follow Shared in shared memory, or else each image has `capacity` in `spilled`.
+// The kept boxes follow Shared in shared memory, or else each image has `most_kept` in `spilled`.
 template <bool kSpills>
 __global__ void __launch_bounds__(kBatch)
-    keep_by_batches(const Problem problem, Entry* spilled, int64_t capacity) {
+    keep_by_batches(const Problem problem, const Shortlists shortlists, Entry* spilled,
+                    int64_t most_kept) {
   const Problem image = problem.of_image(blockIdx.x);
   Shared* shared = dynamic_shared<Shared>();
-  Entry* kept = kSpills ? spilled + blockIdx.x * capacity : reinterpret_cast<Entry*>(shared + 1);
+  Entry* kept = kSpills ? spilled + blockIdx.x * most_kept : reinterpret_cast<Entry*>(shared + 1);
   if (threadIdx.x < kLists) shared->last_of_list[threadIdx.x] = -1;
 
-  int count = 0;
-  for (Key bound = ~kNoKey; bound != kNoKey && count < image.max_count;) {
-    const Key least = shared->selection.least_of_batch(image, bound);
-    const Key key = shared->selection.sorted_batch(image, least, bound);
-    count = keep_from_batch(image, key, count, kept, *shared);
-    bound = least;
+  // A small first batch is quicker, and mostly enough.
+  constexpr int kLeastBatch = 256, kCandidatesPerKept = 4;
+  int count = 0, capacity = clamp(kCandidatesPerKept * image.max_count, kLeastBatch, kBatch);
+  for (Key bound = kAboveAllKeys; bound != kNoKey && count < image.max_count;) {
+    bound = take_batch(shared->selection, image, shortlists, bound, capacity);
+    capacity = kBatch;
+    count = keep_from_batch(image, shared->selection.sorted_key(), count, kept, *shared);
   }
   for (int place = count + threadIdx.x; place < image.max_count; place += kBatch)
     image.write(place, kGone, -1);
@@ -125,9 +121,10 @@ void run(const Call& call) {
   const Problem problem(call);
   const size_t with_kept = sizeof(Shared) + most_kept(call) * sizeof(Entry);
   const bool spills = with_kept > device_limits().shared_bytes;
+  const Shortlists shortlists = make_shortlists(call);
   launch(spills ? keep_by_batches<true> : keep_by_batches<false>, call,
-         {problem.images, kBatch, spills ? sizeof(Shared) : with_kept}, problem,
-         static_cast<Entry*>(call.launch.workspace), most_kept(call));
+         {problem.images, kBatch, spills ? sizeof(Shared) : with_kept}, problem, shortlists,
+         after_shortlists<Entry>(call), most_kept(call));
 }
 
 bool applies(const Call& call) {
@@ -135,7 +132,9 @@ bool applies(const Call& call) {
          call.inputs[1][1] < kMaxTunedOffset;
 }
 
-size_t workspace(const Call& call) { return call.inputs[1][0] * most_kept(call) * sizeof(Entry); }
+size_t workspace(const Call& call) {
+  return shortlist_bytes(call) + call.inputs[1][0] * most_kept(call) * sizeof(Entry);
+}
 
 }  // namespace
 

@@ -97,6 +97,15 @@ struct Problem {
     return ratio > 0 ? ratio : 0;
   }
 
+  // Whether hard suppression applies. Few pairs come near the threshold, and only those divide.
+  HOST_DEVICE bool overlaps_too_much(const Box& a, float area_of_a, const Box& b,
+                                     float area_of_b) const {
+    const float shared = intersection(a, b);
+    const float limit = threshold * (area_of_a + area_of_b - shared);
+    if (!(shared > 0.999f * limit && shared > 0)) return false;
+    return shared > 1.001f * limit || iou(a, b) > threshold;
+  }
+
   // What is left of a score once a box of its group, which overlaps it by `iou`, is kept.
   HOST_DEVICE float suppressed(float score, float iou) const {
     if (method == Method::Hard) return iou > threshold ? kGone : score;
@@ -127,6 +136,6 @@ struct Problem {
 #endif
 };
 
-extern const Kernel kCpuLazy, kCpuPlain, kCudaBatches, kCudaPlain;
+extern const Kernel kCpuLazy, kCpuPlain, kCudaAllPairs, kCudaBatches, kCudaSoft, kCudaPlain;
 
 }  // namespace trt_plugins::nms

@@ -28,7 +28,7 @@ std::vector<Op> describe() {
                        always_row_major({.name = "indices", .role = Role::Indices})},
            .shape_rule = shape_rule,
            .cpu = {&kCpuLazy, &kCpuPlain},
-           .cuda = CUDA_KERNELS(&kCudaBatches, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaAllPairs, &kCudaBatches, &kCudaSoft, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::nms

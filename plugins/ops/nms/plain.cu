@@ -1,6 +1,6 @@
 // A block takes an image. Each step is one pass over the candidates, which applies the last winner
 // and finds the next. A thread reads and writes only its own candidates' scores.
-#include "ops/common/cuda.cuh"
+#include "ops/common/lanes.cuh"
 #include "ops/nms/nms.h"
 
 namespace trt_plugins::nms {
@@ -8,19 +8,13 @@ namespace {
 
 constexpr int kThreads = kWarp * kWarp;
 
-__device__ Key largest_in_warp(Key key) {
-  for (int distance = kWarp / 2; distance > 0; distance /= 2)
-    key = max(key, __shfl_xor_sync(kWholeWarp, key, distance));
-  return key;
-}
-
 __device__ Key largest_in_block(Key key) {
   __shared__ Key of_warp[kWarp];
-  key = largest_in_warp(key);
+  key = warp_max(key);
   __syncthreads();
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = key;
   __syncthreads();
-  return largest_in_warp(of_warp[threadIdx.x % kWarp]);
+  return warp_max(of_warp[threadIdx.x % kWarp]);
 }
 
 __global__ void __launch_bounds__(kThreads)

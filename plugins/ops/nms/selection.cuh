@@ -2,51 +2,52 @@
 // kBatch threads of a block call its functions together.
 #pragma once
 
-#include "ops/common/cuda.cuh"
+#include "ops/common/lanes.cuh"
 #include "ops/nms/nms.h"
 
 namespace trt_plugins::nms {
 
 constexpr int kBatch = kWarp * kWarp;
+constexpr Key kAboveAllKeys = ~kNoKey;
+
+// The keys of an image's scores, or of one of `parts` shares, which take turns a warp at a time.
+struct KeysOfScores {
+  const float* scores;
+  int candidates, part = 0, parts = 1;
+
+  __device__ int count() const { return ceil_div(candidates, parts * kWarp) * kWarp; }
+  __device__ Key operator[](unsigned at) const {
+    const int index = (at / kWarp * parts + part) * kWarp + at % kWarp;
+    return key_of(index < candidates ? scores[index] : kGone, index);
+  }
+};
 
 class Selection {
  public:
-  // Of the last sorted batch.
+  // Of the last batch.
   int size;
 
-  // A key such that at most kBatch keys lie from it up to `bound`, and nearly so many. It is kNoKey
-  // if all that remain fit. Each pass counts one more digit of the keys that are still in question.
-  __device__ Key least_of_batch(const Problem& image, Key bound) {
-    constexpr int kEnough = 3 * kBatch / 4;
-    if (image.candidates <= kBatch) return kNoKey;
-    // Keys from `low` up to `high` are in question, and `taken` lie between those and the bound.
-    Key low = kNoKey, high = bound;
-    for (int shift = 64 - kDigitBits, taken = 0;; shift = max(shift - kDigitBits, 0)) {
-      counts_[threadIdx.x] = counts_[threadIdx.x + kBatch] = 0;
-      __syncthreads();
-      for_each_key(image, low, high,
-                   [&](Key key) { atomicAdd(&counts_[(key - low) >> shift], 1); });
-      __syncthreads();
-      if (!find_overflow(taken)) return kNoKey;
-      low += Key(digit_) << shift;
-      taken = taken_;
-      high = low + min(high - low, Key{1} << shift);
-      if (taken >= kEnough) return high;
-    }
-  }
-
-  // Gives thread t the t-th largest key from `least` up to `bound`, or kNoKey.
-  __device__ Key sorted_batch(const Problem& image, Key least, Key bound) {
+  // Takes the best of the keys from `low` up to `high`: at most `capacity`, and all or at least
+  // half so many. The result, `least`, is such that it took those from `least` up to `high`.
+  template <class Keys>
+  __device__ Key take(const Keys& keys, Key low, Key high, int capacity) {
+    const Key least = keys.count() <= capacity ? low : least_that_fits(keys, low, high, capacity);
     __syncthreads();
     keys_[threadIdx.x] = kNoKey;
     if (threadIdx.x == 0) size = 0;
     __syncthreads();
-    for_each_key(image, least, bound, [&](Key key) { keys_[atomicAdd(&size, 1)] = key; });
+    for_each_key(keys, least, high, [&](Key key) { keys_[atomicAdd(&size, 1)] = key; });
     __syncthreads();
+    return least;
+  }
 
-    // A bitonic sort.
-    Key key = keys_[threadIdx.x];
-    for (int run = 2; run <= kBatch; run *= 2)
+  // A key of the batch for each of the first `size` threads, and kNoKey for the others.
+  __device__ Key any_key() const { return keys_[threadIdx.x]; }
+
+  // The same, with the largest first. A bitonic sort.
+  __device__ Key sorted_key() {
+    Key key = any_key();
+    for (int run = 2; run < 2 * size; run *= 2)
       for (int distance = run / 2; distance > 0; distance /= 2) {
         const Key other = exchange(key, distance);
         const bool takes_larger = !(threadIdx.x & distance) == !(threadIdx.x & run);
@@ -59,23 +60,36 @@ class Selection {
   static constexpr int kDigitBits = 11, kDigits = 1 << kDigitBits;
   static_assert(kDigits == 2 * kBatch);
 
+  // Each pass counts one more digit of the keys that are still in question.
+  template <class Keys>
+  __device__ Key least_that_fits(const Keys& keys, Key low, Key high, int capacity) {
+    // Keys from `low` up to `high` are in question, and `taken` lie above them.
+    for (int shift = 64 - kDigitBits, taken = 0;; shift = max(shift - kDigitBits, 0)) {
+      counts_[threadIdx.x] = counts_[threadIdx.x + kBatch] = 0;
+      __syncthreads();
+      for_each_key(keys, low, high, [&](Key key) { atomicAdd(&counts_[(key - low) >> shift], 1); });
+      __syncthreads();
+      if (!find_overflow(taken, capacity)) return low;
+      low += Key(digit_) << shift;
+      taken = taken_;
+      high = low + min(high - low, Key{1} << shift);
+      if (2 * taken >= capacity) return high;
+    }
+  }
+
   // Calls visit(key) on this thread's share of the keys from `low` up to `high`.
-  template <class Visit>
-  __device__ static void for_each_key(const Problem& image, Key low, Key high, Visit visit) {
+  template <class Keys, class Visit>
+  __device__ static void for_each_key(const Keys& keys, Key low, Key high, Visit visit) {
     // One block must keep many loads in flight to read at any speed.
-    constexpr int kLoads = 8;
-    const int count = image.candidates;
+    constexpr int kLoads = 4;
+    const int count = keys.count();
     for (int first = threadIdx.x; first < count; first += kLoads * kBatch) {
-      float scores[kLoads];
+      Key loaded[kLoads];
 #pragma unroll
-      for (int at = 0; at < kLoads; ++at)
-        scores[at] =
-            first + at * kBatch < count ? __ldg(image.scores + first + at * kBatch) : kGone;
+      for (int at = 0; at < kLoads; ++at) loaded[at] = keys[first + at * kBatch];
 #pragma unroll
-      for (int at = 0; at < kLoads; ++at) {
-        const Key key = key_of(scores[at], first + at * kBatch);
+      for (const Key key : loaded)
         if (key != kNoKey && key >= low && key < high) visit(key);
-      }
     }
   }
 
@@ -87,9 +101,9 @@ class Selection {
     return value;
   }
 
-  // Adds the counts to `taken`, from the highest digit down. If they come to more than a batch,
+  // Adds the counts to `taken`, from the highest digit down. If they come to more than `capacity`,
   // notes the digit at which they do, and the total before it.
-  __device__ bool find_overflow(int taken) {
+  __device__ bool find_overflow(int taken, int capacity) {
     const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
     const int digit = kDigits - 1 - 2 * threadIdx.x;
     const int upper = counts_[digit], both = upper + counts_[digit - 1];
@@ -99,9 +113,9 @@ class Selection {
     const int of_earlier_warps = sum_up_to_lane(lane < warp ? warp_totals_[lane] : 0);
     const int before =
         taken + __shfl_sync(kWholeWarp, of_earlier_warps, kWarp - 1) + within_warp - both;
-    const bool overflows = before <= kBatch && before + both > kBatch;
+    const bool overflows = before <= capacity && before + both > capacity;
     if (overflows) {
-      const bool upper_fits = before + upper <= kBatch;
+      const bool upper_fits = before + upper <= capacity;
       digit_ = digit - upper_fits;
       taken_ = before + (upper_fits ? upper : 0);
     }
