@@ -44,8 +44,9 @@ def measure(name: str, folder: Path) -> str:
     module, arguments, size, exports_alone = RECIPES[name]
     recipe = importlib.import_module(f"export.{module}").build(**arguments)
     inputs, ours, other = recipe.inputs(*size), folder / "ours.onnx", folder / "other.onnx"
+    dynamo = recipe.options.get("dynamo", True)
     report = trt_plugins.export(
-        recipe.model, inputs, ours, check=False, dynamo=recipe.options.get("dynamo", True)
+        recipe.model, inputs, ours, lookup="on_demand", check=False, dynamo=dynamo
     )
     if exports_alone:
         torch.onnx.export(recipe.model.eval(), (*inputs, {}), other, verbose=False)

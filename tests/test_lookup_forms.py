@@ -14,6 +14,7 @@ from torch import nn
 import trt_plugins
 from trt_plugins import PluginError
 from trt_plugins.capture import lookups
+from trt_plugins.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error:trt_plugins")
 STORED, ON_DEMAND = {"VolumeLookup": 3}, {"CorrLookup": 3}
@@ -116,6 +117,13 @@ def test_float16_file_builds_its_volumes_in_float16(tmp_path, device):
     loaded = trt_plugins.load_onnx(path, device=device)
     results = loaded({name: x.to(device) for name, x in zip("ab", inputs, strict=True)})
     assert_matches(list(results.values()), list(model(*inputs)), torch.bfloat16)
+
+
+def test_command_line(tmp_path, capsys):
+    shapes = ["--shapes", "a:1x3x8x8", "b:1x3x8x8"]
+    arguments = [f"{__file__}:Flow", str(tmp_path / "flow.onnx"), *shapes, "--no-check"]
+    assert main(["export", *arguments, "--lookup", "on_demand"]) == 0
+    assert "3 CorrLookup" in capsys.readouterr().out
 
 
 def test_unknown_policy_is_refused(tmp_path):

@@ -276,6 +276,55 @@ def test_default_exporter(is_dynamic, tmp_path):
     assert_right(three, path, is_dynamic)
 
 
+@either_size
+@pytest.mark.parametrize("name", ["raft", "geometry"])
+def test_portable_form_converts_back(name, is_dynamic, tmp_path):
+    function, count = SPELLINGS[name]
+    path = stock_file(function, tmp_path / "model.onnx", is_dynamic)
+    counts = [
+        trt_plugins.convert(path, path, portable=portable).plugin_nodes
+        for portable in (False, True, False)
+    ]
+    assert counts == [{"VolumeLookup": count}, {}, {"VolumeLookup": count}]
+    assert_right(function, path, is_dynamic)
+
+
+IN_A_LOOP = """
+<ir_version: 9, opset_import: ["": 20]>
+updates (float[pixels,1,rows,columns] volume, float[pixels,1,1,2] start) => (float[3,pixels,1,3,1] y) {
+    count = Constant<value_int = 3>()
+    yes = Constant<value = bool {1}>()
+    offsets = Constant<value = float[1,3,1,2] {-1, 0, 0, 0, 1, 0}>()
+    half = Constant<value_float = 0.5>()
+    one = Constant<value_float = 1.0>()
+    order = Constant<value_ints = [3, 2]>()
+    shape = Shape(volume)
+    sides = Gather(shape, order)
+    lengths = Cast<to = 1>(sides)
+    halves = Mul(lengths, half)
+    last, y = Loop(count, yes, start) <body = step (int64 at, bool go, float[pixels,1,1,2] centres)
+            => (bool again, float[pixels,1,1,2] next, float[pixels,1,3,1] sampled) {
+        again = Identity(go)
+        next = Add(centres, half)
+        points = Add(next, offsets)
+        scaled = Div(points, halves)
+        grid = Sub(scaled, one)
+        sampled = GridSample<mode = "linear">(volume, grid)
+    }>
+}
+"""
+
+
+def test_lookup_in_a_loop_of_a_volume_that_is_an_input(tmp_path):
+    source, target = tmp_path / "source.onnx", tmp_path / "target.onnx"
+    onnx.save(onnx.parser.parse_model(IN_A_LOOP), source)
+    report = trt_plugins.convert(source, target)
+    assert (report.plugin_nodes, report.kept) == ({"VolumeLookup": 1}, [])
+    for pixels, rows, columns in (7, 5, 6), (1, 1, 1), (40, 9, 3):
+        given = [torch.randn(pixels, 1, rows, columns), 3 * torch.rand(pixels, 1, 1, 2) - 1]
+        assert_matches(*(hosts.run_session(hosts.session(x), given) for x in (target, source)))
+
+
 def test_export_in_float16_and_without_recognition(tmp_path):
     path, given = tmp_path / "model.onnx", inputs(*SIZES[0])
     report = trt_plugins.export(Pair(flow), given, path, dtype=torch.float16, dynamo=False)
