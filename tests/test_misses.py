@@ -152,6 +152,18 @@ def test_block_that_is_found_in_the_graph_has_no_line(export, dynamo):
     assert not lines_about(report, "correlation_volume") + lines_about(report, "build_gwc_volume")
 
 
+def all_pairs_correlation(a, b):
+    return torch.einsum("ncyx,ncvu->nyxvu", a, b) / 2
+
+
+def test_block_that_builds_the_volume_of_our_lookup_has_no_line(export):
+    def network(a, b):
+        return trt_plugins.ops.volume_lookup([all_pairs_correlation(a, b)], a[:, :2], 1)
+
+    assert not export(network).kept
+    assert export(all_pairs_correlation).kept
+
+
 def compute_cost_volume(a, b, settings):
     reach, (height, width) = settings["max_disp"], a.shape[2:]
     padded, shifts = functional.pad(b, [reach] * 4), range(2 * reach + 1)
