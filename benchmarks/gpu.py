@@ -62,7 +62,7 @@ def measure(
             work = row.build(dtype, "cuda")
             expected, of_peers = reference(work), {}
             if peers:
-                runs = rivals.in_both_layouts(rivals.forms(work, compiled), work.inputs)
+                runs = rivals.in_both_layouts(rivals.forms(work, compiled), work)
                 of_peers = rivals.measure(runs, expected, dtype)
             for layout in layouts(channels_last):
                 run, outputs = checked_run(work, layout, expected, dtype)

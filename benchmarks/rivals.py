@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from benchmarks import timing
 from benchmarks.builders import Function, Workload
@@ -31,13 +30,16 @@ def forms(work: Workload, compiled: bool) -> dict[str, Function]:
     return result | work.stock | work.others
 
 
-def in_both_layouts(functions: dict[str, Function], inputs: list[Tensor]) -> dict[str, Run]:
-    layouts = {"": inputs, CHANNELS_LAST: [to_channels_last(x) for x in inputs]}
-    return {
+def in_both_layouts(functions: dict[str, Function], work: Workload) -> dict[str, Run]:
+    layouts = {"": work.inputs, CHANNELS_LAST: [to_channels_last(x) for x in work.inputs]}
+    runs: dict[str, Run] = {
         name + suffix: functools.partial(function, *arranged)
         for name, function in functions.items()
         for suffix, arranged in layouts.items()
     }
+    if work.compiles_slowly:
+        runs.pop(COMPILED + CHANNELS_LAST, None)
+    return runs
 
 
 def _waits_for_gpu(run: Run) -> bool:

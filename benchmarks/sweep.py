@@ -29,7 +29,7 @@ def try_call(row: Row, timed: bool = True) -> Iterator[Result]:
     work = row.build(dtype, "cuda")
     expected, of_peers = gpu.reference(work), {}
     if timed:
-        runs = rivals.in_both_layouts(work.stock, work.inputs)
+        runs = rivals.in_both_layouts(work.stock, work)
         of_peers = rivals.measure(runs, expected, dtype, autotune=False, repeats=_REPEATS)
     for layout in gpu.layouts():
         result: Result = {"row": row.name, "type": dtype, "layout": layout, "call": row.describe()}

@@ -92,11 +92,12 @@ def stereo_correlation(random: Random) -> Call:
     )
 
 
-def lookup(random: Random) -> Call:
+def lookup(random: Random, stored: bool) -> Call:
     shape = feature_map(random, (8,))
     shape[:2] = random.choice([1, 1, 2]), random.choice([96, 128, 256])
     options = {"num_levels": random.choice([1, 2, 4, 4]), "radius": random.choice([3, 4, 4])}
-    return "raft", shape, options | {"lookups": 12, "along_x": random.choice([False, True])}
+    options |= {"lookups": 12, "along_x": random.choice([False, True]), "stored": stored}
+    return "raft", shape, options
 
 
 def _deconv(shape: list[int], outputs: int, groups: int, window: tuple[int, int]) -> Call:
@@ -224,7 +225,8 @@ KINDS: dict[str, Callable[[Random], Call]] = {
     "correlation_flow": flow_correlation,
     "correlation_stereo": stereo_correlation,
     "correlation_other": other_correlation,
-    "lookup": lookup,
+    "lookup_on_demand": functools.partial(lookup, stored=False),
+    "lookup_stored": functools.partial(lookup, stored=True),
     **{f"deconv_dense_{axes}d": functools.partial(dense_deconv, axes=axes) for axes in _WINDOWS},
     **{
         f"deconv_depthwise_{axes}d": functools.partial(depthwise_deconv, axes=axes)

@@ -35,6 +35,7 @@ def with_backward(work: Workload, learned: int) -> Workload:
         work,
         inputs=[*work.inputs, torch.randn_like(work.ours(*work.inputs))],
         ours=ours,
+        compiles_slowly=True,
         stock={name: functools.partial(step, form, learned) for name, form in work.stock.items()},
     )
 
@@ -54,9 +55,7 @@ def measure(
                 steps: dict[str, Function] = {
                     name: functools.partial(step, form, learned) for name, form in forms.items()
                 }
-                runs = rivals.in_both_layouts(steps, work.inputs)
-                # Each backward pass takes up to a minute to compile, so one layout has to do.
-                runs.pop(rivals.COMPILED + rivals.CHANNELS_LAST, None)
+                runs = rivals.in_both_layouts(steps, work)
                 of_peers = rivals.measure(runs, expected, dtype)
                 fastest = runs[rivals.best(of_peers["peers"])[0]]
                 of_peers["peer_peak_bytes"] = timing.peak_memory(fastest)

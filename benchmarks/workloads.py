@@ -13,7 +13,8 @@ from benchmarks.builders import BUILDERS, Workload
 _USUAL = {
     **dict.fromkeys(["groups", "group_size"], 1),
     **dict.fromkeys(["padding", "output_padding"], 0),
-    **dict.fromkeys(["aligned", "along_x", "bias_and_relu", "ceil_mode", "return_indices"], False),
+    **dict.fromkeys(["aligned", "along_x", "bias_and_relu", "ceil_mode"], False),
+    **dict.fromkeys(["return_indices", "stored"], False),
     "dilation_patch": [1, 1],
     "first_shift": [0, 0],
 }
