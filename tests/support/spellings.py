@@ -2,8 +2,56 @@
 
 import itertools
 
+import numpy as np
+import onnx
 import torch
 from torch.nn import functional
+
+from support.onnx_files import random
+
+AXES = {0: "n", 2: "h", 3: "w"}
+#: The others take two maps of six channels.
+CHANNELS_OF_B = {
+    "carafe_by_einsum": 36,
+    "carafe_by_matrix_product": 36,
+    "carafe_in_groups": 72,
+    "carafe_tap_by_tap": 9,
+    "carafe_with_reversed_taps": 9,
+    "convex_upsampling": 36,
+}
+
+
+class Pair(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, a, b):
+        return self.function(a, b)
+
+
+def feed(size, channels_of_b=6, dtype=np.float32):
+    n, height, width = size
+    both = random(n, 6 + channels_of_b, height, width, dtype=dtype)
+    return {"a": both[:, :6].copy(), "b": both[:, 6:].copy()}
+
+
+def stock(function, folder, example, axes=(AXES, AXES), dynamo=False, **options):
+    if axes and dynamo:
+        options["dynamic_shapes"] = axes
+    elif axes:
+        options["dynamic_axes"] = dict(zip("ab", axes, strict=True))
+    path, inputs = folder / "stock.onnx", tuple(map(torch.from_numpy, example.values()))
+    torch.onnx.export(
+        Pair(function).eval(),
+        inputs,
+        path,
+        input_names=["a", "b"],
+        dynamo=dynamo,
+        verbose=False,
+        **options,
+    )
+    return onnx.load(path)
 
 
 def windows(x, size, dilation=1):
@@ -163,6 +211,22 @@ def correlation_twice(a, b):
     return torch.cat([volume(a, shifted(b, 1)), volume(a, shifted(b, 2, step=2))], 1)
 
 
+def correlation_twice_in_one_list(a, b):
+    return volume(a, shifted(b, 1) + shifted(b, 2, step=2))
+
+
+def correlation_by_assignment(a, b):
+    planes = a.new_zeros(a.shape[0], 9, *a.shape[2:])
+    for at, moved in enumerate(shifted(b, 1)):
+        planes[:, at] = (a * moved).sum(1)
+    return planes
+
+
+def stereo_by_diagonals(left, right):
+    scores = left.permute(0, 2, 3, 1) @ right.permute(0, 2, 1, 3)
+    return torch.stack([functional.pad(scores.diagonal(-d, 2, 3), (d, 0)) for d in range(3)], 1)
+
+
 def carafe_with_reversed_taps(x, masks):
     return (windows(x, 3).flip(2) * masks.unsqueeze(1)).sum(2)
 
@@ -233,6 +297,14 @@ LOOK_ALIKES = {
     "summed over five channels": (
         lambda a, b: volume(a, shifted(b, 1), lambda a, b: (a * b)[:, :5]),
         "do not form rows and columns",
+    ),
+    "squared differences": (
+        lambda a, b: volume(a, shifted(b, 1), lambda a, b: (a - b) ** 2),
+        "powers",
+    ),
+    "divided by data": (
+        lambda a, b: volume(a, shifted(b, 1), after=lambda plane: plane / a[:, 0]),
+        "takes in other data",
     ),
     "a shift that grows": (_with_a_shift_that_grows, "not evenly spaced"),
     "a shared product": (_with_a_shared_product, "needed elsewhere"),

@@ -4,7 +4,8 @@ import importlib.util
 
 import onnx_ir as ir
 
-from trt_plugins.onnx import graphs
+from trt_plugins.errors import PluginError
+from trt_plugins.onnx import functions, graphs
 from trt_plugins.onnx.recognition import lookups, products
 from trt_plugins.onnx.recognition.refusals import Budget, OutOfTime
 from trt_plugins.onnx.recognition.search import Search
@@ -22,7 +23,9 @@ def recognise(model: ir.Model, report: Report) -> None:
             "all standard nodes: recognition by arithmetic was skipped, since ONNX Runtime is not installed"
         )
         return
-    search = Search(model, report, Budget(BUDGET_SECONDS))
+    budget = Budget(BUDGET_SECONDS)
+    _inline_if_needed(model, report, budget)
+    search = Search(model, report, budget)
     try:
         for search.graph in list(model.graphs()):
             for find in _FINDERS:
@@ -33,3 +36,19 @@ def recognise(model: ir.Model, report: Report) -> None:
         )
     if search.has_changed:
         graphs.tidy(model)
+
+
+def _inline_if_needed(model: ir.Model, report: Report, budget: Budget) -> None:
+    """A region may span several local functions. They stay unless there may be one."""
+    if not model.functions:
+        return
+    trial = model.clone()
+    try:
+        functions.inline(trial, lambda _: True)
+    except PluginError as error:
+        report.kept.append(f"the local functions were not searched: {error}")
+        return
+    search = Search(trial, report, budget)
+    for search.graph in trial.graphs():
+        if products.may_find(search):
+            return functions.inline(model, lambda _: True)

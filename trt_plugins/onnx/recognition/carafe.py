@@ -1,6 +1,7 @@
 """Reads a formula as a Carafe: each pixel's window of features, weighted by masks."""
 
 import math
+from typing import Any
 
 from trt_plugins.onnx.recognition import indexing, layouts
 from trt_plugins.onnx.recognition.formula import Formula, Side
@@ -100,7 +101,11 @@ def plan(formula: Formula, sizes: Sizes) -> Plan:
         return Port(layouts.best_rearrangement(sizes, layout, axes, backwards), axes)
 
     weights = port(Layout(masks.value, of_masks), [batch, groups + taps, y + row, x + column])
-    attributes = {"kernel_size": taps[0].size, "group": size_of(groups), "scale": scale}
+    attributes: dict[str, Any] = {
+        "kernel_size": taps[0].size,
+        "group": size_of(groups),
+        "scale": scale,
+    }
     if logits := layouts.before_softmax(sizes, Layout(masks.value, of_masks), set(taps)):
         fused = port(logits, [batch, groups + taps + row + column, y, x])
         if _is_in_order(fused) or not _is_in_order(weights):
@@ -115,6 +120,7 @@ def plan(formula: Formula, sizes: Sizes) -> Plan:
         formula.typical.activation,
         f"a {taps[0].size}×{taps[0].size} window at scale {scale}"
         + ", with its softmax" * ("from_logits" in attributes),
+        [attributes["kernel_size"]] * 2,
     )
 
 

@@ -137,8 +137,10 @@ class Case:
         """The value of an index that has only one in this case."""
         if atom not in self.lower and atom not in self.upper:
             return None
-        upper = self.upper.get(atom, atom.upper)
-        lower = self.lower.get(atom, atom.lower)
+        lower, upper = (
+            [self.simplify(x) if isinstance(x, Polynomial) else x for x in bounds]
+            for bounds in (self.lower.get(atom, atom.lower), self.upper.get(atom, atom.upper))
+        )
         return next((x for x in lower if isinstance(x, int) and x in upper), None)
 
     def simplify(self, expr: Expr) -> Expr:

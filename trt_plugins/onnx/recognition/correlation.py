@@ -1,22 +1,36 @@
 """Reads a formula as a Correlation: one map against shifted copies of another."""
 
+import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import onnx_ir as ir
+
+from trt_plugins.onnx import graphs
 from trt_plugins.onnx.recognition import indexing, layouts
 from trt_plugins.onnx.recognition.formula import Formula, Side
 from trt_plugins.onnx.recognition.layouts import Layout, flat, size_of
 from trt_plugins.onnx.recognition.norms import Norm
+from trt_plugins.onnx.recognition.operators import op_of
 from trt_plugins.onnx.recognition.plans import Plan, Port
-from trt_plugins.onnx.recognition.polynomials import Expr, Index, Number, separate
+from trt_plugins.onnx.recognition.polynomials import (
+    Expr,
+    Index,
+    Number,
+    Polynomial,
+    exact_ratio,
+    separate,
+)
 from trt_plugins.onnx.recognition.refusals import OWN_SIZE, Keep, Unrelated, WrongSources
 from trt_plugins.onnx.recognition.shape_rules import Window
 from trt_plugins.onnx.recognition.sizes import Sizes
 
 _NOT_A_LATTICE = "its shifts do not form rows and columns of one map against the other"
 # A factor that was stored in float32 counts as the mean's if it is this near.
-_ROUNDING = 2**-23
+_ROUNDING = 2**-22
+# The range of `output_scale`.
+_SMALLEST_SCALE, _LARGEST_SCALE = 1e-9, 1e9
 
 
 @dataclass
@@ -29,6 +43,12 @@ class _Axis:
     window: Window
     first_shift: int = 0
     step: int = 1
+
+    @property
+    def reach(self) -> int:
+        """How far from a pixel its farthest partner lies."""
+        last_shift = self.first_shift + self.step * (_number(size_of(self.shift)) - 1)
+        return max(abs(self.first_shift), abs(last_shift)) + _number(self.window.span)
 
 
 _UNSHIFTED = Window(1, 1, 1, 0, 0)
@@ -96,6 +116,13 @@ def _ended(window: Window, size: Expr, wanted: Expr) -> Window:
     raise WrongSources(OWN_SIZE)
 
 
+def _untiled(side: Side) -> list[int]:
+    """The axes whose places are not each read once, in order."""
+    return [
+        at for at, index in enumerate(side.index) if layouts.tiling(index, side.shape[at]) is None
+    ]
+
+
 def _digits(side: Side, spatial: dict[int | None, _Axis]) -> list[list[Index]]:
     axes = [
         spatial[at].pixel if at in spatial else layouts.tiling(index, size)
@@ -129,18 +156,36 @@ def _norm(
     return side.normalised.norm, along
 
 
-def _scaling(formula: Formula, count: Expr) -> tuple[dict[str, Any], Number]:
+def _scaling(formula: Formula, factor: Number, count: Expr) -> tuple[dict[str, Any], Number]:
     """The attributes that scale a sum of `count` products, and the factor that is left."""
-    factor, divisor = formula.typical.factor, formula.typical.divisor
-    if divisor != 1:
-        ratio = layouts.exact_ratio(count, divisor)
+    attributes: dict[str, Any] = {"reduction": "sum"}
+    if (divisor := formula.typical.divisor) != 1:
+        ratio = exact_ratio(count, divisor)
         if not isinstance(ratio, int):
             raise Keep("its factor depends on the sizes")
-        return {"reduction": "mean"}, factor * ratio
-    if isinstance(count, int) and math.isclose(factor * count, 1, rel_tol=_ROUNDING):
-        return {"reduction": "mean"}, 1
-    # The node takes over a positive factor, so that a half-precision sum cannot overflow first.
-    return {"reduction": "sum"}, factor
+        attributes["reduction"], factor = "mean", factor * ratio
+    elif _is_mean(factor, count):
+        attributes["reduction"], factor = "mean", 1
+    if factor != 1 and _SMALLEST_SCALE <= factor <= _LARGEST_SCALE:
+        attributes["output_scale"], factor = float(factor), 1
+    return attributes, factor
+
+
+def _is_mean(factor: Number, count: Expr) -> bool:
+    return isinstance(count, int) and math.isclose(factor * count, 1, rel_tol=_ROUNDING)
+
+
+def _unscaled(side: Side, sizes: Sizes) -> tuple[ir.Value, Number]:
+    """The tensor that a source is a multiple of, and the factor."""
+    node = side.value.producer()
+    if node is not None and op_of(node) == "Mul" and not side.normalised:
+        value, scale = graphs.inputs_of(node)
+        is_number = scale in sizes.fixed and set(sizes.shape(scale)) <= {1}
+        if is_number and sizes.shape(value) == side.shape:
+            with contextlib.suppress(Keep):
+                if not isinstance(factor := sizes.numbers(scale)[0], Polynomial):
+                    return value, factor
+    return side.value, 1
 
 
 def plan(formula: Formula, sizes: Sizes) -> Plan:
@@ -151,7 +196,13 @@ def plan(formula: Formula, sizes: Sizes) -> Plan:
         else formula.sides[::-1]
     )
     shifts = b.variables - a.variables
-    moving = [at for at, index in enumerate(b.index) if layouts.tiling(index, b.shape[at]) is None]
+    # With a stride, the shifts may happen to visit each pixel of `b` once.
+    strided = {x for at in _untiled(a) for x in indexing.variables_of(a.index[at])}
+    moving = [
+        at
+        for at, index in enumerate(b.index)
+        if at in _untiled(b) or strided & set(indexing.variables_of(index))
+    ]
     if not shifts or not shifts <= {x for at in moving for x in indexing.variables_of(b.index[at])}:
         raise Unrelated
     if len(moving) > 2 or a.variables - b.variables or shifts & set(formula.summed):
@@ -165,7 +216,8 @@ def plan(formula: Formula, sizes: Sizes) -> Plan:
     order = flat(a_axes)
     if len(set(order)) < len(order) or sorted(order, key=id) != sorted(flat(b_axes), key=id):
         raise WrongSources(_NOT_A_LATTICE)
-    if len(set(used := [x for axis in shifted for x in axis.output + axis.shift])) < len(used):
+    sliding = [x for at in moving for x in indexing.variables_of(b.index[at])]
+    if len({*sliding, *order}) < len(sliding) + len(order):
         raise WrongSources(_NOT_A_LATTICE)
 
     channels = [x for x in order if x in formula.summed]
@@ -177,7 +229,15 @@ def plan(formula: Formula, sizes: Sizes) -> Plan:
     batch = [d for d in order if d in formula.outer and d not in y.pixel + x.pixel + groups]
 
     count = size_of(channels) * y.window.taps * x.window.taps
-    attributes, factor = _scaling(formula, count)
+    # Our portable form takes a mean by scaling `a`.
+    factor, (plain, share) = formula.typical.factor, _unscaled(a, sizes)
+    if (
+        not formula.is_difference
+        and formula.typical.divisor == 1
+        and _is_mean(factor * share, count)
+    ):
+        a, factor = replace(a, value=plain), factor * share
+    attributes, factor = _scaling(formula, factor, count)
     attributes |= _geometry(y, x) | {"group": size_of(groups)}
     if formula.is_difference:
         attributes["metric"] = "absolute_difference"
@@ -206,6 +266,7 @@ def plan(formula: Formula, sizes: Sizes) -> Plan:
         factor,
         formula.typical.activation,
         description,
+        [axis.reach + 2 for axis in (y, x)],
     )
 
 

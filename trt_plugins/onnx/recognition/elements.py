@@ -158,6 +158,8 @@ def _apply(node: ir.Node, given: tuple[Expr, ...], case: Case) -> Options:
         return _divide_integers(node, given[0], given[1], case)
     if op == "Div" and not isinstance(given[1], Polynomial) and given[1]:
         return [(case, given[0] * (Fraction(1) / given[1]))]
+    if op == "Div" and (ratio := polynomials.exact_ratio(*given)) is not None:
+        return [(case, ratio)]
     numbers = [float(x) for x in given if not isinstance(x, Polynomial)]
     if op in _OF_NUMBERS and len(numbers) == len(given):
         with np.errstate(all="ignore"):

@@ -73,6 +73,18 @@ class FixedValues:
         return [value for value in read if value is not None and value not in self._fixed]
 
 
+def diagonal_offset(value: ir.Value) -> int | None:
+    """Of a matrix that has ones on one diagonal, and zeros elsewhere."""
+    if op_of(value.producer()) == "EyeLike":
+        return attribute(maker_of(value), "k", 0)
+    tensor = graphs.constant_tensor(value)
+    if tensor is None or len(tensor.shape) != 2 or not (matrix := tensor.numpy()).any():
+        return None
+    row, column = np.argwhere(matrix)[0].tolist()
+    is_diagonal = np.array_equal(matrix, np.eye(len(matrix), len(matrix[0]), column - row))
+    return column - row if is_diagonal else None
+
+
 def pattern_weights(node: ir.Node) -> np.ndarray | None:
     """The weights of a Conv without bias, if all that are not zero are equal."""
     if op_of(node) != "Conv" or optional_input(node, 2) is not None:

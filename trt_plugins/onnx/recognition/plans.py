@@ -1,6 +1,5 @@
-"""A node of ours with its inputs and its result, and how that takes a region's place."""
+"""A node of ours with its inputs and its result, and the nodes that are written for it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,14 +8,11 @@ import onnx_ir as ir
 from trt_plugins.errors import PluginError
 from trt_plugins.onnx import graphs
 from trt_plugins.onnx.builder import Builder, Value
-from trt_plugins.onnx.recognition import layouts, polynomials, shape_rules
+from trt_plugins.onnx.recognition import layouts, polynomials
 from trt_plugins.onnx.recognition.layouts import Axes, Layout, Writer, size_of
 from trt_plugins.onnx.recognition.norms import Norm
-from trt_plugins.onnx.recognition.operators import MEASURING, maker_of, op_of
 from trt_plugins.onnx.recognition.polynomials import Expr, Index, Number, Polynomial
 from trt_plugins.onnx.recognition.refusals import OWN_SIZE, Keep
-from trt_plugins.onnx.recognition.regions import Region
-from trt_plugins.onnx.recognition.search import Search
 from trt_plugins.onnx.recognition.sizes import Sizes
 from trt_plugins.onnx.recognition.terms import Activation
 
@@ -52,11 +48,17 @@ class Plan:
     activation: Activation | None
     #: For the report.
     description: str
+    #: A height and a width at which every shift or tap lands inside the map somewhere.
+    telling_size: list[int]
+
+    @property
+    def sources(self) -> list[ir.Value]:
+        return [port.layout.value for port in self.inputs]
 
 
 def check_assumptions(plan: Plan, sizes: Sizes) -> None:
     """Raises Keep unless our node itself refuses inputs on which an assumption of the proof fails."""
-    values = [port.layout.value for port in plan.inputs]
+    values = plan.sources
     # Axes whose only dynamic digit is the same one. Our node compares their sizes.
     twins = []
     for first, digits in enumerate(plan.inputs[0].own_axes(sizes)):
@@ -90,38 +92,31 @@ def _proportional(a: Expr, b: Expr) -> bool:
     return a != 0 and any(isinstance(ratio, int) for ratio in ratios)
 
 
-def write(plan: Plan, sizes: Sizes, name: str) -> tuple[list[ir.Node], ir.Value]:
-    """The new nodes, in no graph yet, and the value that stands for the plan's result."""
-    writer = Writer(builder := Builder(graphs.opset(sizes.model)))
-    values = [port.layout.value for port in (*plan.inputs, plan.output)]
+def write(plan: Plan, sizes: Sizes, builder: Builder, name: str) -> None:
+    """Adds the nodes to the builder. The last gives what the plan's result holds."""
+    writer, values = Writer(builder), [*plan.sources, plan.output.layout.value]
     if odd := [value for value in values if value.dtype not in _TYPES]:
         raise Keep(f"its type is {odd[0].dtype}, expected float32, float16 or bfloat16")
     *sources, result = map(builder.value, values)
     dtype = result.type if all(x.type == result.type for x in sources) else ir.DataType.FLOAT
-    known = [(source, sizes.shape(source.raw)) for source in sources]
+    known, inputs = [(source, sizes.shape(source.raw)) for source in sources], []
+    for at, port in enumerate(plan.inputs):
+        # Each is reshaped by its own sizes, so that our node sees it if they do not match.
+        writer.known = [known[at], known[1 - at]]
+        arranged = _prepare(port, sources[at], sizes, writer)
+        inputs.append(layouts.described(arranged.cast(dtype), port.axes).raw)
     try:
-        inputs = []
-        for at, port in enumerate(plan.inputs):
-            # Each is reshaped by its own sizes, so that our node sees it if they do not match.
-            writer.known = [known[at], known[1 - at]]
-            arranged = _prepare(port, sources[at], sizes, writer)
-            inputs.append(layouts.described(arranged.cast(dtype), port.axes).raw)
-        try:
-            node = graphs.plugin_node(plan.op, inputs, name=name, **plan.attributes)
-        except PluginError as error:
-            raise Keep(f"it is past our node's limits: {error}") from None
-        builder.nodes.append(node)
-        y = layouts.described(Value(builder, node.outputs[0], dtype), plan.output.axes)
-        writer.known = [(y, list(map(size_of, plan.output.axes))), *known]
-        y = y if plan.factor == 1 else y * float(plan.factor)
-        if plan.activation:
-            y = y.apply(plan.activation.op, **dict(plan.activation.attributes))
-            y = y if plan.activation.factor == 1 else y * float(plan.activation.factor)
-        y = writer.arrange(y.cast(result.type), plan.output.axes, plan.output.own_axes(sizes))
-    except Keep:
-        discard(builder.nodes)
-        raise
-    return builder.take_nodes(), y.raw
+        node = graphs.plugin_node(plan.op, inputs, name=name, **plan.attributes)
+    except PluginError as error:
+        raise Keep(f"it is past our node's limits: {error}") from None
+    builder.nodes.append(node)
+    y = layouts.described(Value(builder, node.outputs[0], dtype), plan.output.axes)
+    writer.known = [(y, list(map(size_of, plan.output.axes))), *known]
+    y = y if plan.factor == 1 else y * float(plan.factor)
+    if plan.activation:
+        y = y.apply(plan.activation.op, **dict(plan.activation.attributes))
+        y = y if plan.activation.factor == 1 else y * float(plan.activation.factor)
+    writer.arrange(y.cast(result.type), plan.output.axes, plan.output.own_axes(sizes))
 
 
 def _prepare(port: Port, value: Value, sizes: Sizes, writer: Writer) -> Value:
@@ -136,72 +131,3 @@ def _prepare(port: Port, value: Value, sizes: Sizes, writer: Writer) -> Value:
         arranged = writer.arrange(value, have, apart).cast(norm.dtype)
         value, have = norm.write(writer.builder, arranged, len(apart) - 3), apart
     return writer.arrange(value, have, port.axes, port.flipped)
-
-
-def discard(nodes: Iterable[ir.Node]) -> None:
-    """Ends the uses that nodes in no graph have of the model's values."""
-    for node in nodes:
-        node.resize_inputs(0)
-
-
-def _needed_only_by(last: ir.Node) -> set[ir.Node]:
-    dying, waiting = {last}, graphs.inputs_of(last)
-    while waiting:
-        node = waiting.pop().producer()
-        if node is None or node in dying:
-            continue
-        if all(not x.is_graph_output() and set(x.consumers()) <= dying for x in node.outputs):
-            dying.add(node)
-            waiting += graphs.inputs_of(node)
-    return dying
-
-
-def rewritten_shapes(
-    plan: Plan, region: Region, sizes: Sizes
-) -> list[tuple[ir.Value, list[ir.Node], ir.Value]]:
-    """Other nodes may read a shape inside the region, which would keep all of it running.
-
-    Gives each such shape with nodes that read it off the plan's inputs, and their result.
-    """
-    result = plan.output.layout.value
-    dying, waiting, found = _needed_only_by(maker_of(result)), list(region.products), []
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if op_of(node) not in MEASURING:
-            users = {user for x in node.outputs if x is not result for user in x.consumers()}
-            waiting += users - seen
-            seen |= users
-        elif node not in dying:
-            found.append(node)
-    written = []
-    try:
-        for node in found:
-            writer = Writer(builder := Builder(graphs.opset(sizes.model)))
-            written.append((node.outputs[0], builder.nodes, builder))
-            sources = [port.layout.value for port in plan.inputs]
-            writer.known = [(builder.value(value), sizes.shape(value)) for value in sources]
-            if node.op_type != "Shape":
-                raise shape_rules.not_understood(node)
-            builder.op("Identity", [writer.size(x) for x in shape_rules.measured(sizes, node)])
-    except Keep:
-        discard(node for _, nodes, _ in written for node in nodes)
-        raise
-    return [(old, nodes, nodes[-1].outputs[0]) for old, nodes, _ in written]
-
-
-def carry_out(plan: Plan, region: Region, sizes: Sizes, search: Search) -> None:
-    """Replaces the region, or raises Keep and changes nothing."""
-    result, last = plan.output.layout.value, maker_of(region.result)
-    shapes = rewritten_shapes(plan, region, sizes)
-    try:
-        nodes, new = write(plan, sizes, last.name or "")
-    except Keep:
-        discard(node for _, written, _ in shapes for node in written)
-        raise
-    line = f"the products up to {graphs.label(last)} by {plan.op}, {plan.description}"
-    if sizes.assumptions:
-        line += ". Its inputs' sizes must match: it does not broadcast them"
-    search.replace(result, nodes, new, line)
-    for old, written, shape in shapes:
-        search.replace(old, written, shape)

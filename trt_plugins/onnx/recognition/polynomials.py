@@ -6,7 +6,7 @@ An `Expr` without unknowns is always a plain number, so a file of fixed sizes ne
 import itertools
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
 from typing import Any, Union
 
@@ -258,6 +258,20 @@ def quotient(dividend: Expr, divisor: Expr) -> Expr:
         if slope == 1 and isinstance(atom, Quotient) and isinstance(inner := atom.parts[1], int):
             return multiple + quotient(atom.parts[0] + constant * inner, divisor * inner)
     return multiple + shared(Quotient, rest, divisor)
+
+
+def evaluate(expr: Expr, value_of: Callable[[Symbol], int]) -> Number:
+    """At given sizes. The expression holds no index."""
+
+    def of_atom(atom: Atom) -> Number:
+        if isinstance(atom, Symbol):
+            return value_of(atom)
+        first, *others = atom.parts
+        if isinstance(atom, Choice):
+            return evaluate(others[evaluate(first, value_of) < 0], value_of)
+        return evaluate(first, value_of) // (evaluate(others[0], value_of) or 1)
+
+    return sum(c * math.prod(map(of_atom, monomial)) for monomial, c in terms_of(expr).items())
 
 
 def index(size: Expr) -> Expr:

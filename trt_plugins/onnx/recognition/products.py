@@ -1,15 +1,28 @@
 """The finder of CARAFE and correlation, which are both sums of products of two tensors."""
 
+import contextlib
 import itertools
+import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from trt_plugins.onnx import graphs
-from trt_plugins.onnx.recognition import carafe, correlation, formula, plans, regions
+from trt_plugins.onnx.recognition import (
+    carafe,
+    correlation,
+    formula,
+    indexing,
+    plans,
+    polynomials,
+    regions,
+    replacing,
+)
 from trt_plugins.onnx.recognition.indexing import AssumeEqual, SplitIndex
 from trt_plugins.onnx.recognition.operators import CASTS, REARRANGING, maker_of, op_of
-from trt_plugins.onnx.recognition.polynomials import Polynomial
+from trt_plugins.onnx.recognition.polynomials import Number, Polynomial
 from trt_plugins.onnx.recognition.refusals import (
     OWN_SIZE,
     UNREADABLE,
@@ -17,12 +30,13 @@ from trt_plugins.onnx.recognition.refusals import (
     Unrelated,
     WrongSources,
 )
-from trt_plugins.onnx.recognition.regions import Flow, Region, Structure
+from trt_plugins.onnx.recognition.regions import FEWEST_TAPS, Flow, Region, Structure
 from trt_plugins.onnx.recognition.search import Search
 from trt_plugins.onnx.recognition.sizes import Sizes
 from trt_plugins.onnx.recognition.terms import Variables
 
 _MOST_RESULTS, _MOST_RESTARTS, _MOST_VOLUMES = 3, 16, 4
+_LARGE_SIZE = 4096
 
 
 class _Disproved(Keep):
@@ -36,6 +50,21 @@ def find(search: Search) -> None:
             finder = _Finder(search, structure, products, flows)
             for members in _largest_sets(flows):
                 finder.replace_or_report(members)
+            finder.report_loose_planes()
+
+
+def may_find(search: Search) -> bool:
+    """Whether the graph's structure leaves anything to try."""
+    structure = Structure(search)
+    for products in structure.pairs():
+        with structure.flows(products) as flows:
+            if any(map(_is_candidate, flows.values())):
+                return True
+    return False
+
+
+def _is_candidate(flow: Flow) -> bool:
+    return flow.is_summed and (flow.has_window or flow.products.bit_count() > 1)
 
 
 def _largest_sets(flows: dict[ir.Value, Flow]) -> list[int]:
@@ -48,65 +77,90 @@ def _largest_sets(flows: dict[ir.Value, Flow]) -> list[int]:
     return sorted(largest)
 
 
+@dataclass
 class _Finder:
     """For the products of one pair of tensors."""
 
-    def __init__(
-        self,
-        search: Search,
-        structure: Structure,
-        products: list[ir.Node],
-        flows: dict[ir.Value, Flow],
-    ) -> None:
-        self._search, self._structure, self._products, self._flows = (
-            search,
-            structure,
-            products,
-            flows,
-        )
+    _search: Search
+    _structure: Structure
+    _products: list[ir.Node]
+    _flows: dict[ir.Value, Flow]
 
-    def _ends(self, members: int) -> list[ir.Value]:
+    def _ends(self, members: int, before: ir.Node | None = None) -> list[ir.Value]:
         """The values that hold just these products, and may hold windows too."""
+        position = self._search.position
         return [
             value
             for value, flow in self._flows.items()
-            if flow.products == members and flow.is_summed and value.graph is not None
-            if flow.has_window or members.bit_count() > 1
+            if flow.products == members and _is_candidate(flow) and value.graph is not None
+            if before is None or position(value.producer()) < position(before)
         ]
+
+    def _attempt(self, last: ir.Node) -> AbstractContextManager[None]:
+        product = next(node for node in self._products if node.graph is not None)
+        roots = [self._structure.root(value)[0] for value in graphs.inputs_of(product)]
+        is_weighted = last.op_type == "Add" or any(op_of(x.producer()) == "Softmax" for x in roots)
+        call = "trt_plugins.ops." + ("carafe" if is_weighted else "correlation")
+        return self._search.attempt(f"the products up to {graphs.label(last)}", call)
 
     def replace_or_report(self, members: int) -> None:
         if not (ends := self._ends(members)):
             return
         last = maker_of(ends[0])
-        region = self._structure.region(ends[0], self._products, self._flows)
-        roots = [self._structure.root(value)[0] for value in next(iter(region.products.values()))]
-        is_weighted = last.op_type == "Add" or any(op_of(x.producer()) == "Softmax" for x in roots)
-        call = "trt_plugins.ops." + ("carafe" if is_weighted else "correlation")
-        with self._search.attempt(f"the products up to {graphs.label(last)}", call):
+        with self._attempt(last):
             try:
                 self._replace(ends)
-            except Keep:
-                if not self._replace_parts(last):
+            except Keep as reason:
+                if not self._replace_volumes(last, isinstance(reason, WrongSources)):
                     raise
 
-    def _replace_parts(self, last: ir.Node) -> bool:
+    def report_loose_planes(self) -> None:
+        """Many shifted products that never meet in one value are a near miss too."""
+        if any(flow.products.bit_count() >= FEWEST_TAPS for flow in self._flows.values()):
+            return
+        planes = {
+            flow.products: value
+            for value, flow in self._flows.items()
+            if value.graph is not None
+            and (flow.has_window or maker_of(value).op_type == "ReduceSum")
+        }
+        users = [user for value in planes.values() for user in value.consumers()]
+        users = [
+            user
+            for user in users
+            if user.outputs[0] not in self._flows and not regions.only_measures(user)
+        ]
+        if len(planes) >= FEWEST_TAPS and users:
+            with self._attempt(users[-1]):
+                raise Keep(
+                    f"{graphs.label(users[0])} takes in other data before the products are joined"
+                )
+
+    def _replace_volumes(self, last: ir.Node, may_divide: bool) -> bool:
         """A few whole volumes of one pair may be joined or added."""
-        parts = self._search.fixed.data_inputs(last)
-        if last.op_type not in ("Concat", "Add") or len(parts) > _MOST_VOLUMES:
+        count = len(self._search.fixed.data_inputs(last))
+        if last.op_type in ("Concat", "Add") and count <= _MOST_VOLUMES:
+            return self._replace_inputs(last)
+        if last.op_type == "Concat" and may_divide and count == len(last.inputs):
+            for lengths in _divisions(count):
+                with self._structure.divided(last, lengths, self._flows):
+                    if self._replace_inputs(last, only_all=True):
+                        return True
+        return False
+
+    def _replace_inputs(self, last: ir.Node, only_all: bool = False) -> bool:
+        sets = [self._flows[part].products for part in self._search.fixed.data_inputs(last)]
+        try:
+            for members in sets * only_all:
+                self._plan(self._ends(members, last))
+        except Keep:
             return False
-        replaced = []
-        for members in [self._flows[part].products for part in parts]:
-            ends = [
-                x
-                for x in self._ends(members)
-                if self._search.position(x.producer()) < self._search.position(last)
-            ]
-            try:
-                self._replace(ends)
-                replaced.append(members)
-            except Keep:
-                continue
-        return bool(replaced)
+        replaced = False
+        for members in sets:
+            with contextlib.suppress(Keep):
+                self._replace(self._ends(members, last))
+                replaced = True
+        return replaced
 
     def _regions(self, ends: list[ir.Value]) -> list[Region]:
         """The smallest few. Those that are needed only for their results, if there are any."""
@@ -129,6 +183,10 @@ class _Finder:
         return closed or shared[:_MOST_RESULTS]
 
     def _replace(self, ends: list[ir.Value]) -> None:
+        replacing.carry_out(*self._plan(ends), self._search)
+
+    def _plan(self, ends: list[ir.Value]) -> tuple[plans.Plan, Region, Sizes]:
+        """The first that is proved. Raises the most telling reason if there is none."""
         found = self._regions(ends)
         # Our own portable form sums a window after all the planes are joined.
         if len(found) > 1 and maker_of(found[1].result).op_type == "Conv":
@@ -142,12 +200,36 @@ class _Finder:
             for (_, first), (_, second) in pairs:
                 try:
                     plan, sizes = _prove(self._search.sizes, region, (first, second))
-                    return plans.carry_out(plan, region, sizes, self._search)
+                    return plan, region, sizes
                 except Keep as reason:
                     reasons.append(reason)
                 if isinstance(reasons[-1], _Disproved):
                     break
         raise min(reasons, key=_vagueness, default=Unrelated())
+
+
+def _divisions(count: int) -> list[list[int]]:
+    """How so many planes may be those of several volumes: equal ones, or two squares."""
+    equal = [
+        [count // parts] * parts for parts in range(2, _MOST_VOLUMES + 1) if count % parts == 0
+    ]
+    squares = [side * side for side in range(2, math.isqrt(count) + 1)]
+    unequal = [[x, count - x] for x in squares if count - x in squares and 2 * x != count]
+    return [lengths for lengths in equal + unequal if min(lengths) >= FEWEST_TAPS]
+
+
+def _repeats_pixels(sizes: Sizes, region: Region, sources: Sequence[ir.Value]) -> bool:
+    """Whether a pixel may be used at several shifts. Attention's windows only tile their map."""
+    if len(region.products) > 1:
+        return True
+
+    def count(value: ir.Value) -> Number:
+        return polynomials.evaluate(indexing.count(sizes.shape(value)), lambda _: _LARGE_SIZE)
+
+    (operands,) = region.products.values()
+    return any(
+        2 * count(x) > 3 * count(source) for x, source in zip(operands, sources, strict=True)
+    )
 
 
 def _adds_nothing(node: ir.Node) -> bool:
@@ -175,6 +257,23 @@ def _with_equal_sources(sizes: Sizes, sources: Sequence[ir.Value]) -> Sizes:
 
 def _prove(sizes: Sizes, region: Region, sources: Sequence[ir.Value]) -> tuple[plans.Plan, Sizes]:
     """Raises Keep unless the region is one of our ops on these sources, at every size."""
+    if _repeats_pixels(sizes, region, sources):
+        return _prove_by_digits(sizes, region, sources)
+    # A band may be cut from the products of all pairs. It is a near miss only if it has our form.
+    if any(regions.is_window(node) and node.op_type != "Concat" for node in region.nodes):
+        try:
+            return _prove_by_digits(sizes, region, sources)
+        except _Disproved:
+            raise
+        except Keep:
+            pass
+    raise Unrelated
+
+
+def _prove_by_digits(
+    sizes: Sizes, region: Region, sources: Sequence[ir.Value]
+) -> tuple[plans.Plan, Sizes]:
+    """Starts again whenever an index must be split, or two sizes must be taken for equal."""
     sizes, variables = _with_equal_sources(sizes, sources), Variables()
     for _ in range(_MOST_RESTARTS):
         try:

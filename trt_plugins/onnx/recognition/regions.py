@@ -30,8 +30,8 @@ _SPOILING = (
 _WITH_A_CONSTANT = ("Mul", "Div", "Add", "Sub")
 _SUMMING = ("ReduceSum", "ReduceMean", "AveragePool")
 _WINDOWING = ("Pad", "Concat", "ScatterND", "GridSample", "Conv", "GatherElements", "GatherND")
-# Fewer products than this, added up, are a rotation or a blend.
-_FEWEST_TAPS = 4
+#: Fewer products than this, added up, are a rotation or a blend.
+FEWEST_TAPS = 4
 _MOST_SOURCES = 7
 
 
@@ -55,7 +55,7 @@ class Region:
     nodes: set[ir.Node]
 
 
-def _is_window(node: ir.Node) -> bool:
+def is_window(node: ir.Node) -> bool:
     if node.op_type != "Gather":
         return node.op_type in _WINDOWING
     indices = graphs.constant_tensor(node.inputs[1])
@@ -106,14 +106,14 @@ class Structure:
                 continue
             found = [self._roots[x] for x in earlier]
             if len({root for root, _ in found}) == 1:
-                has_window = _is_window(maker_of(value)) or any(flag for _, flag in found)
+                has_window = is_window(maker_of(value)) or any(flag for _, flag in found)
                 self._roots[value] = found[0][0], has_window
             self._roots.setdefault(waiting.pop(), (value, False))
         return self._roots[wanted]
 
     def _operands(self, node: ir.Node) -> list[ir.Value]:
-        """The two factors of a product, or the two terms of an absolute difference."""
-        if op_of(node) == "Abs" and op_of(graphs.inputs_of(node)[0].producer()) == "Sub":
+        """The two factors of a product, or the two terms of a difference that loses its sign."""
+        if op_of(node) in ("Abs", "Pow") and op_of(graphs.inputs_of(node)[0].producer()) == "Sub":
             node = maker_of(graphs.inputs_of(node)[0])
         elif op_of(node) not in ("Mul", "MatMul", "Einsum"):
             return []
@@ -142,11 +142,11 @@ class Structure:
         products = 0
         for value in data:
             products |= flows[value].products
-        is_blend = op in ("Add", "Sum") and products.bit_count() < _FEWEST_TAPS
+        is_blend = op in ("Add", "Sum") and products.bit_count() < FEWEST_TAPS
         return Flow(
             products,
             (sums and not is_blend) or all(flows[value].is_summed for value in data),
-            any(flows[value].has_window for value in data) or (not sums and _is_window(node)),
+            any(flows[value].has_window for value in data) or (not sums and is_window(node)),
         )
 
     @contextlib.contextmanager
@@ -187,19 +187,47 @@ class Structure:
     def _separate_runs(self, concat: ir.Node, flows: dict[ir.Value, Flow]) -> list[ir.Node]:
         if all(value in flows for value in self._fixed.data_inputs(concat)):
             return []
-        operands, added = [], []
-        for is_plane, group in itertools.groupby(graphs.inputs_of(concat), key=flows.__contains__):
-            run = list(group)
-            if is_plane and len(run) > 1 and all(flows[value].is_summed for value in run):
+        runs = [
+            list(run)
+            for _, run in itertools.groupby(graphs.inputs_of(concat), key=flows.__contains__)
+        ]
+        planes = [
+            all(x in flows and flows[x].is_summed for x in run) and len(run) > 1 for run in runs
+        ]
+        return self._join(concat, runs, planes)
+
+    def _join(
+        self, concat: ir.Node, runs: list[list[ir.Value]], chosen: list[bool]
+    ) -> list[ir.Node]:
+        """Gives each chosen run of a Concat's inputs a Concat of its own."""
+        operands: list[ir.Value] = []
+        added = []
+        for run, is_chosen in zip(runs, chosen, strict=True):
+            if is_chosen:
                 node = ir.Node("", "Concat", run, concat.attributes.values(), name=concat.name)
                 node.outputs[0].type = run[0].type
                 self._search.insert_before(concat, [node])
                 added.append(node)
-                run = list(node.outputs)
-            operands += run
-        if added:
-            _set_inputs(concat, operands)
+            operands += node.outputs if is_chosen else run
+        _set_inputs(concat, operands)
         return added
+
+    @contextlib.contextmanager
+    def divided(
+        self, concat: ir.Node, lengths: list[int], flows: dict[ir.Value, Flow]
+    ) -> Iterator[None]:
+        """Meanwhile, the Concat joins runs of these lengths, each of which has its own."""
+        planes = iter(graphs.inputs_of(concat))
+        runs = [list(itertools.islice(planes, length)) for length in lengths]
+        added = self._join(concat, runs, [True] * len(runs))
+        for node in added:
+            if flow := self._flow_through(node, flows):
+                flows[node.outputs[0]] = flow
+        try:
+            yield
+        finally:
+            for node in added:
+                _merge_back(node)
 
     def region(
         self, result: ir.Value, products: list[ir.Node], flows: dict[ir.Value, Flow]

@@ -454,12 +454,21 @@ def shapes_of(sizes: "Sizes", node: ir.Node) -> list[Shape]:
             return _split(sizes, node)
         case "Shape":
             return [[len(measured(sizes, node))]]
+        case "If":
+            # The older exporter writes one for each `squeeze` of an axis whose size it does not know.
+            (condition,) = sizes.numbers(operands[0])
+            branches = ["else_branch", "then_branch"]
+            names = [branches[condition]] if isinstance(condition, int) else branches
+            options = [list(map(sizes.shape, attribute(node, name).outputs)) for name in names]
+            return list(options[0]) if options[0] == options[-1] else []
         case "Size":
             return [[]]
         case "ConstantOfShape":
             return [sizes.numbers(operands[0])]
         case "Expand":
             return [broadcast(sizes, sizes.numbers(operands[1]), _input(sizes, node))]
+        case "EyeLike":
+            return [_input(sizes, node)]
         case "GatherElements":
             return [_input(sizes, node, 1)]
         case "GridSample":

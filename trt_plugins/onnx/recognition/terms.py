@@ -21,6 +21,7 @@ from trt_plugins.onnx.recognition.operators import (
     ACTIVATIONS,
     CASTS,
     attribute,
+    diagonal_offset,
     maker_of,
     op_of,
     pattern_weights,
@@ -151,7 +152,9 @@ class Tracer:
         node = maker_of(value)
         op, first = op_of(node), graphs.inputs_of(node)[0]
         if op in ("ReduceSum", "ReduceMean"):
-            return [self._reduction(term, node, index, case)]
+            return self._diagonal(term, node, index, case) or [
+                self._reduction(term, node, index, case)
+            ]
         if op in ("Add", "Sum"):
             return self._addition(term, node, index, case)
         if op == "AveragePool" or sums_by_convolution(node):
@@ -230,6 +233,23 @@ class Tracer:
                 term = _divided(term, term.summed[-1])
         return term, Piece(case, source, tuple(places))
 
+    def _diagonal(
+        self, term: Term, node: ir.Node, index: Indices, case: Case
+    ) -> list[tuple[Term, Piece]]:
+        """`torch.diagonal` comes as the column sums of a matrix times an identity matrix."""
+        product = graphs.inputs_of(node)[0].producer()
+        if product is None or op_of(product) != "Mul" or node.op_type != "ReduceSum":
+            return []
+        matrices, mask = graphs.inputs_of(product)
+        offset, shape = diagonal_offset(mask), self._sizes.shape(matrices)
+        if offset is None or self._sizes.shape(mask) != shape[-2:]:
+            return []
+        if list(shape_rules.reduced_axes(self._sizes, node)) != [len(shape) - 2]:
+            return []
+        place = *index[: len(shape) - 2], index[-1] - offset, index[-1]
+        pieces = movement.inside_or_zero(self._sizes, matrices, place, [len(shape) - 2], case)
+        return [(term, piece) for piece in pieces]
+
     def _addition(
         self, term: Term, node: ir.Node, index: Indices, case: Case
     ) -> list[tuple[Term, Piece]]:
@@ -278,6 +298,10 @@ class Tracer:
         ]
 
     def _product(self, term: Term, node: ir.Node, index: Indices, case: Case) -> list[Term]:
+        if node.op_type == "Pow":
+            raise Keep(
+                "it sums powers of differences, and ours sums products or absolute differences"
+            )
         if (node.op_type == "Abs") != is_difference(self._region):
             raise Keep("it mixes products with differences")
         places: dict[str, Expr] = {}
@@ -294,8 +318,16 @@ class Tracer:
                 continue
             pieces = self._operand(node, second, index, places, outer.case)
             for inner, b in self._reads(1, outer, pieces):
-                if node.op_type == "Abs" and not term.factor == outer.factor == inner.factor:
-                    raise Keep("it scales a map before it takes the difference")
+                if node.op_type == "Abs":
+                    # |c * a - c * b| is c * |a - b|.
+                    scale = Fraction(outer.factor) / term.factor
+                    if (
+                        scale < 0
+                        or inner.factor != outer.factor * scale
+                        or inner.divisor != term.divisor
+                    ):
+                        raise Keep("it scales its maps unequally before it takes their difference")
+                    inner = replace(inner, factor=outer.factor)
                 found.append(replace(inner, reads=(a, b)))
         return found
 
@@ -339,6 +371,16 @@ class Tracer:
                 vectors = graphs.inputs_of(chain[-1])[0]
                 length = self._sizes.shape(vectors)[norm.axis]
                 for piece in movement.unstretch(self._sizes, chain[-1], vectors, index, case):
+                    along, *others = (
+                        set(indexing.variables_of(x))
+                        for x in (
+                            piece.index[norm.axis],
+                            *piece.index[: norm.axis],
+                            *piece.index[norm.axis + 1 :],
+                        )
+                    )
+                    if along & set().union(*others):
+                        raise shape_rules.not_understood(chain[-1])
                     for inner, (size,) in piece.case.resolve(length):
                         normalised = Normalised(norm, piece.index[norm.axis], size)
                         waiting.append((term, piece._replace(case=inner), normalised))
