@@ -20,9 +20,14 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
-  # Machine code for Turing, Ampere and Ada (80) and Hopper. Orin compiles the 80 PTX when it loads
-  # the library, and so do Blackwell and later.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80 90-real CACHE STRING "")
+  if(EXISTS /etc/nv_tegra_release)
+    # A Jetson runs no other GPU's machine code. This is Orin's, with PTX for its successors.
+    set(CMAKE_CUDA_ARCHITECTURES 87 CACHE STRING "")
+  else()
+    # Machine code for Turing, Ampere and Ada (80) and Hopper. Blackwell and later compile the 80
+    # PTX on first use: each further architecture would add minutes to every install.
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80 90-real CACHE STRING "")
+  endif()
 endif()
 
 set(CMAKE_CUDA_STANDARD 20)
