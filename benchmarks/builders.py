@@ -36,8 +36,6 @@ class Workload:
     weights: tuple[int, ...] = ()
     # cuDNN without the bias and ReLU, which stands for a runtime that fuses them.
     unbiased: Function | None = None
-    # Whether compiling takes so long that it is done for row-major inputs only.
-    compiles_slowly: bool = False
 
     def in_channels_last(self) -> "Workload":
         """The same work on channels-last maps, with our outputs channels-last too."""
@@ -63,7 +61,6 @@ def carafe(random: Random, shape: list[int], fused: bool = False, **options: Any
         | ({} if fused else {"PyTorch, taps": by_taps}),
         math.prod(shape) * (kernel * scale) ** 2,
         None if fused else by_taps,
-        compiles_slowly=True,
     )
 
 

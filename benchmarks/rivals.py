@@ -32,14 +32,11 @@ def forms(work: Workload, compiled: bool) -> dict[str, Function]:
 
 def in_both_layouts(functions: dict[str, Function], work: Workload) -> dict[str, Run]:
     layouts = {"": work.inputs, CHANNELS_LAST: [to_channels_last(x) for x in work.inputs]}
-    runs: dict[str, Run] = {
+    return {
         name + suffix: functools.partial(function, *arranged)
         for name, function in functions.items()
         for suffix, arranged in layouts.items()
     }
-    if work.compiles_slowly:
-        runs.pop(COMPILED + CHANNELS_LAST, None)
-    return runs
 
 
 def _waits_for_gpu(run: Run) -> bool:

@@ -35,7 +35,6 @@ def with_backward(work: Workload, learned: int) -> Workload:
         work,
         inputs=[*work.inputs, torch.randn_like(work.ours(*work.inputs))],
         ours=ours,
-        compiles_slowly=True,
         stock={name: functools.partial(step, form, learned) for name, form in work.stock.items()},
     )
 
