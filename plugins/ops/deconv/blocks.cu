@@ -2,37 +2,78 @@
 // touches. That is one matrix product, [pixel, channel] x [channel, output x tap], of both operands
 // as they lie in memory. A lane holds adjacent pixels under both taps of the last axis, and so
 // writes 16 bytes at once.
-#include "ops/common/matrix.cuh"
 #include "ops/convolution/activated.cuh"
+#include "ops/convolution/spans.cuh"
 #include "ops/deconv/deconv.h"
 
 namespace trt_plugins::deconv {
 namespace {
 
 constexpr int kPixels = 128, kColumns = 128, kWarpPixels = 32, kWarpColumns = 64;
-constexpr int kThreads = kPixels / kWarpPixels * kColumns / kWarpColumns * kWarp;
+constexpr int kWarpsAcross = kColumns / kWarpColumns;
+constexpr int kThreads = kPixels / kWarpPixels * kWarpsAcross * kWarp;
 constexpr int kStageProducts = 2, kBuffers = 5;
+// The kernel's size along the last axis. Those taps are adjacent columns, which we call a pair.
+constexpr int kPair = 2;
 
 struct Tiling {
   int columns, taps;
   Divisor column_tiles, pixel_tiles, groups;
 };
 
-// A staged channel holds the block's pixels, then its columns of the weight.
+struct Tile {
+  int first_column, first_pixel, group;
+  // Counts the groups of all samples.
+  int64_t sample_and_group;
+
+  __device__ Tile(const Tiling& tiling, int number) {
+    first_column = take(number, tiling.column_tiles) * kColumns;
+    first_pixel = take(number, tiling.pixel_tiles) * kPixels;
+    sample_and_group = number;
+    group = take(number, tiling.groups);
+  }
+};
+
+// A staged channel holds the tile's pixels, then its columns of the weight.
 template <class T>
 constexpr int kPitch = kPixels + kColumns + 32 / sizeof(T);
 template <class T>
-using Stage = T[kStageProducts * kProductDepth<T>][kPitch<T>];
+constexpr int kStageChannels = kStageProducts * kProductDepth<T>;
+template <class T>
+using Stage = T[kStageChannels<T>][kPitch<T>];
 
-// Where a pair of columns goes, relative to its pixel's block.
-struct alignas(8) Target {
-  int offset;
-  float bias;
+// A thread copies the same vector of a few channels of each stage.
+template <class T>
+struct Copier {
+  static constexpr int kVectors = (kPixels + kColumns) / kPerVector<T>;
+  static constexpr int kChannels = kStageChannels<T> * kVectors / kThreads;
+  const int place = threadIdx.x % kVectors * kPerVector<T>;
+  const int first_channel = threadIdx.x / kVectors * kChannels;
+  const T* source;
+  int channel_step, channels_left;
+
+  __device__ Copier(const Convolution& shape, const Tiling& tiling, const Tile& tile,
+                    const ConvolutionBuffers<T>& buffers) {
+    const bool of_x = place < kPixels;
+    const int along = of_x ? tile.first_pixel + place : tile.first_column + place - kPixels;
+    const int64_t group = of_x ? tile.sample_and_group : tile.group;
+    channel_step = of_x ? shape.window.inputs : tiling.columns;
+    source = (of_x ? buffers.x : buffers.weight) +
+             (group * shape.in_channels + first_channel) * channel_step + along;
+    channels_left = along < channel_step ? shape.in_channels - first_channel : 0;
+  }
+
+  __device__ __forceinline__ void copy_next(Stage<T>& stage) {
+    copy_async<16, kChannels>(&stage[first_channel][place], source, channels_left, kPitch<T>,
+                              channel_step);
+    source = advanced(source, kStageChannels<T>, channel_step);
+    channels_left -= kStageChannels<T>;
+  }
 };
 
 // The output offset of a block's corner if kOfPixel, else that of a tap within its block.
 template <bool kOfPixel>
-__device__ int spread(const Window& window, int index) {
+__device__ int output_offset(const Window& window, int index) {
   int offset = 0, stride = 1;
 #pragma unroll 1
   for (int at = kMaxAxes - 1; at >= kMaxAxes - window.rank; stride *= window.axes[at--].output) {
@@ -43,101 +84,119 @@ __device__ int spread(const Window& window, int index) {
   return offset;
 }
 
+// Where a tile's results go. An offset is negative if there is no such output.
+template <class T>
+struct Targets {
+  static constexpr int kPairs = kColumns / kPair, kRuns = kPixels / Span<T>::kRun;
+  struct alignas(8) Pair {
+    // Relative to the corner of its pixel's block.
+    int offset;
+    float bias;
+  };
+  Pair pairs[kPairs];
+  // Of the first pixel of each run.
+  int corners[kRuns];
+
+  __device__ __forceinline__ void fill(const Convolution& shape, const Tiling& tiling,
+                                       const Tile& tile, const ConvolutionBuffers<T>& buffers) {
+    if (const int pair = threadIdx.x; pair < kPairs) {
+      int out = tile.first_column + pair * kPair;
+      const int tap = take(out, tiling.taps);
+      pairs[pair] =
+          out < shape.out_channels
+              ? Pair{int(out * shape.window.outputs) + output_offset<false>(shape.window, tap),
+                     buffers.bias_of(int64_t{tile.group} * shape.out_channels + out)}
+              : Pair{-1};
+    } else if (const int run = threadIdx.x - kPairs; run < kRuns) {
+      const int pixel = tile.first_pixel + run * Span<T>::kRun;
+      corners[run] = pixel < shape.window.inputs ? output_offset<true>(shape.window, pixel) : -1;
+    }
+  }
+};
+
+// A warp's share of the tile.
+template <class T>
+struct WarpSums {
+  static constexpr int kRun = Span<T>::kRun, kSpan = Span<T>::kLength;
+  static constexpr int kPixelSpans = kWarpPixels / kSpan, kColumnSpans = kWarpColumns / kSpan;
+  const int first_pixel = threadIdx.x / kWarp / kWarpsAcross * kWarpPixels;
+  const int first_column = threadIdx.x / kWarp % kWarpsAcross * kWarpColumns;
+  SpanSums<T> sums[kPixelSpans][kColumnSpans];
+
+  // Adds one product's depth of staged channels, from `channel` on.
+  __device__ __forceinline__ void add_product(const T* channel) {
+    Span<T> pixels[kPixelSpans];
+#pragma unroll
+    for (int down = 0; down < kPixelSpans; ++down)
+      pixels[down] = Span<T>::load(channel + first_pixel + down * kSpan, kPitch<T>);
+#pragma unroll
+    for (int across = 0; across < kColumnSpans; ++across) {
+      const auto columns =
+          Span<T>::load(channel + kPixels + first_column + across * kSpan, kPitch<T>);
+#pragma unroll
+      for (int down = 0; down < kPixelSpans; ++down)
+        sums[down][across].add_product(pixels[down], columns);
+    }
+  }
+
+  __device__ __forceinline__ void store(const Targets<T>& targets, const Epilogue& epilogue,
+                                        T* y) const {
+#pragma unroll
+    for (int down = 0; down < kPixelSpans; ++down) {
+      const int run = (first_pixel + down * kSpan + SpanSums<T>::first_row()) / kRun;
+      const int corner = targets.corners[run];
+#pragma unroll
+      for (int across = 0; across < kColumnSpans; ++across) {
+        const int own_columns = first_column + across * kSpan + SpanSums<T>::first_column();
+#pragma unroll
+        for (int column = 0; column < SpanSums<T>::kColumns; column += kPair) {
+          const auto pair = targets.pairs[(own_columns + column) / kPair];
+          float values[kRun * kPair];
+#pragma unroll
+          for (int pixel = 0; pixel < kRun; ++pixel)
+#pragma unroll
+            for (int tap = 0; tap < kPair; ++tap)
+              values[pixel * kPair + tap] = sums[down][across].at(pixel, column + tap) + pair.bias;
+          if (corner >= 0 && pair.offset >= 0)
+            __stcs(reinterpret_cast<uint4*>(y + (corner + pair.offset)),
+                   pack_activated<T>(values, epilogue));
+        }
+      }
+    }
+  }
+};
+
+template <class T>
+struct SharedMemory {
+  Stage<T> stages[kBuffers];
+  Targets<T> targets;
+};
+
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     multiply(const __grid_constant__ Convolution shape, const __grid_constant__ Tiling tiling,
              ConvolutionBuffers<T> buffers) {
-  // A lane reads runs of 8 bytes, and the warp's 8 runs are a span.
-  constexpr int kRun = 8 / sizeof(T), kSpan = 8 * kRun;
-  constexpr int kPixelSpans = kWarpPixels / kSpan, kColumnSpans = kWarpColumns / kSpan;
-  constexpr int kDepth = kStageProducts * kProductDepth<T>;
-  Stage<T>* stages = dynamic_shared<Stage<T>>();
-  Target* targets = reinterpret_cast<Target*>(stages + kBuffers);
-  int* corners = reinterpret_cast<int*>(targets + kColumns / 2);
-  int slab = blockIdx.x;
-  const int first_column = take(slab, tiling.column_tiles) * kColumns;
-  const int first_pixel = take(slab, tiling.pixel_tiles) * kPixels, plane = shape.window.inputs;
-  int sample = slab;
-  const int64_t group = take(sample, tiling.groups);
-
-  // A thread copies the same vector of a few channels.
-  constexpr int kVectors = (kPixels + kColumns) / kPerVector<T>,
-                kPart = kDepth * kVectors / kThreads;
-  const int place = threadIdx.x % kVectors * kPerVector<T>, part = threadIdx.x / kVectors * kPart;
-  const bool of_x = place < kPixels;
-  const int step = of_x ? plane : tiling.columns,
-            along = of_x ? first_pixel + place : first_column + place - kPixels;
-  const T* source = (of_x ? buffers.x : buffers.weight) +
-                    ((of_x ? slab : group) * shape.in_channels + part) * step + along;
-  int available = along < step ? shape.in_channels - part : 0;
-
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-  const int pixel = warp / 2 * kWarpPixels + lane / 4 * kRun, column = warp % 2 * kWarpColumns;
-  float sums[kPixelSpans][kRun / 2][kColumnSpans][kRun][4] = {};
+  SharedMemory<T>& shared = *dynamic_shared<SharedMemory<T>>();
+  const Tile tile(tiling, blockIdx.x);
+  Copier<T> copier(shape, tiling, tile, buffers);
+  WarpSums<T> sums;
   run_pipeline<kBuffers>(
-      ceil_div(shape.in_channels, kDepth),
+      ceil_div(shape.in_channels, kStageChannels<T>),
       [&](int stage, int buffer) {
-        copy_async<16, kPart>(&stages[buffer][part][place], source, available, kPitch<T>, step);
-        source = advanced(source, kDepth, step);
-        available -= kDepth;
-        if (stage > 0) return;
-        if (int out = first_column + 2 * threadIdx.x; threadIdx.x < kColumns / 2) {
-          const int tap = take(out, tiling.taps);
-          targets[threadIdx.x] =
-              out < shape.out_channels
-                  ? Target{int(out * shape.window.outputs) + spread<false>(shape.window, tap),
-                           buffers.bias_of(group * shape.out_channels + out)}
-                  : Target{-1};
-        } else if (const int run = threadIdx.x - kColumns / 2; run < kPixels / kRun) {
-          const int at = first_pixel + run * kRun;
-          corners[run] = at < plane ? spread<true>(shape.window, at) : -1;
-        }
+        copier.copy_next(shared.stages[buffer]);
+        // While the first copies are under way.
+        if (stage == 0) shared.targets.fill(shape, tiling, tile, buffers);
       },
       [&](int buffer) {
 #pragma unroll
-        for (int depth = 0; depth < kDepth; depth += kProductDepth<T>) {
-          const T* row = stages[buffer][depth + lane % 4];
-          Fragment a[kPixelSpans][kRun];
-#pragma unroll
-          for (int p = 0; p < kPixelSpans; ++p)
-            load_columns<kRun>(row + pixel + p * kSpan, kPitch<T>, a[p]);
-#pragma unroll
-          for (int c = 0; c < kColumnSpans; ++c) {
-            Fragment b[kRun];
-            load_columns<kRun>(row + kPixels + column + c * kSpan + lane / 4 * kRun, kPitch<T>, b);
-#pragma unroll
-            for (int at = 0; at < kPixelSpans * kRun / 2; ++at) {
-              const int p = at / (kRun / 2), pair = at % (kRun / 2);
-#pragma unroll
-              for (int i = 0; i < kRun; ++i)
-                multiply_add<T>(sums[p][pair][c][i], a[p][2 * pair], a[p][2 * pair + 1], b[i]);
-            }
-          }
-        }
+        for (int channel = 0; channel < kStageChannels<T>; channel += kProductDepth<T>)
+          sums.add_product(shared.stages[buffer][channel]);
       });
-
-  T* output = buffers.y + int64_t{slab} * shape.out_channels * shape.window.outputs;
-#pragma unroll
-  for (int p = 0; p < kPixelSpans; ++p) {
-    const int corner = corners[(pixel + p * kSpan) / kRun];
-    // A lane has the two runs of columns from 2 * (lane % 4) on in each span.
-#pragma unroll
-    for (int at = 0; at < kColumnSpans * kRun; ++at) {
-      const int c = at / kRun, run = 2 * (at % kRun) / kRun, i = 2 * at % kRun;
-      const Target target = targets[(column + c * kSpan + (lane % 4 * 2 + run) * kRun + i) / 2];
-      float values[2 * kRun];
-#pragma unroll
-      for (int x = 0; x < 2 * kRun; ++x)
-        values[x] = sums[p][x / 4][c][i + x % 2][x / 2 % 2 * 2 + run] + target.bias;
-      if ((corner | target.offset) >= 0)
-        __stcs(reinterpret_cast<uint4*>(output + (corner + target.offset)),
-               pack_activated<T>(values, shape.epilogue));
-    }
-  }
+  sums.store(shared.targets, shape.epilogue,
+             buffers.y + tile.sample_and_group * shape.out_channels * shape.window.outputs);
 }
 
-constexpr size_t kSharedBytes = kBuffers * std::max(sizeof(Stage<float>), sizeof(Stage<__half>)) +
-                                kColumns / 2 * sizeof(Target) + kPixels / 2 * sizeof(int);
+constexpr size_t kSharedBytes = std::max(sizeof(SharedMemory<float>), sizeof(SharedMemory<__half>));
 
 bool applies(const Call& call) {
   const auto& shape = call.geometry<Convolution>();
