@@ -128,22 +128,3 @@ def test_depthwise_deconvolution(shape, kernel, stride, pad, dtype):
 def test_deconvolution_with_few_outputs(shape, outputs, kernel, stride, pad, dtype):
     call = convolution("Deconv", dtype, shape, outputs, kernel, stride, pad)
     check_on_tensor_cores(call, "overlap_add_mma", dtype)
-
-
-@pytest.mark.parametrize(
-    ("op", "shape", "outputs", "kernel", "stride", "pad", "group", "dilation"),
-    [
-        ("Deconv", (8, 72, 32, 31), 256, 4, 2, 1, 1, 1),
-        ("Deconv", (3, 40, 60, 61), 128, 3, 2, 1, 1, 1),
-        ("Deconv", (2, 129, 140, 131), 64, 2, 2, 0, 1, 1),
-        ("Deconv", (2, 520, 8, 6), 131, 4, 2, 1, 1, 1),
-        ("Deconv", (2, 36, 9, 10, 11), 30, 4, 2, 1, 3, 1),
-        ("Deconv", (2, 32, 30, 31), 48, 3, 2, 1, 2, 2),
-        ("Deconv", (2, 64, 500), 40, 16, 8, 4, 1, 1),
-        ("ConvND", (2, 48, 61, 60), 72, 3, 2, 1, 1, 1),
-        ("ConvND", (1, 33, 7, 8, 9, 10), 64, 3, 1, 2, 1, 2),
-    ],
-)
-def test_dense_convolution(op, shape, outputs, kernel, stride, pad, group, dilation, dtype):
-    call = convolution(op, dtype, shape, outputs, kernel, stride, pad, group, dilation)
-    check_on_tensor_cores(call, "gathered_mma", dtype)

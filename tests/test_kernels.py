@@ -35,6 +35,7 @@ ALIGNMENTS = {
     "lattice_sliding": 8,
     "blocks_mma": 8,
     "gathered_mma": 8,
+    "shift_add_channels_mma": 8,
     "overlap_add_mma": 8,
 }
 SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
@@ -152,6 +153,8 @@ def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
         ("Deconv", "gathered_mma"),
         ("ConvND", "flat"),
         ("ConvND", "gathered_mma"),
+        ("Deconv", "gathered_rows_mma"),
+        ("ConvND", "shift_add_mma"),
     ],
 )
 def test_tf32_is_used_when_allowed(op, kernel):

@@ -93,6 +93,9 @@ struct SumTile {
   static __device__ __forceinline__ int column(int which) { return 2 * place_in_line() + which; }
   // The sum at row 8 * half + own_line() and column(which).
   __device__ __forceinline__ float at(int half, int which) const { return cells[2 * half + which]; }
+  __device__ __forceinline__ void add(int half, int which, float value) {
+    cells[2 * half + which] += value;
+  }
 
   template <class T>
   __device__ __forceinline__ void add_product(const RowTile& rows, const ColumnTile& columns) {

@@ -7,6 +7,6 @@ namespace trt_plugins::conv {
 template <class T>
 using Plain = PlainConvolution<T, false>;
 
-extern const Kernel kCudaPlain;
+extern const Kernel kCudaShiftAddMma, kCudaShiftAddChannelsMma, kCudaPlain;
 
 }  // namespace trt_plugins::conv

@@ -35,7 +35,8 @@ std::vector<Op> describe() {
            .shape_rule = shape_rule,
            .geometry = geometry,
            .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kFlatCuda, &kGatheredCuda, &kCudaTransposed, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaShiftAddMma, &kFlatCuda, &kCudaShiftAddChannelsMma,
+                                &kGatheredCuda, &kFlatChannelsCuda, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::conv

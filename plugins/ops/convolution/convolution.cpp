@@ -1,5 +1,7 @@
 #include "ops/convolution/convolution.h"
 
+#include <algorithm>
+
 namespace trt_plugins {
 namespace {
 
@@ -39,6 +41,13 @@ void check_convolution(const Attributes& attributes, std::span<const Shape> inpu
       require_equal(attributes.list("kernel_shape", rank)[axis], weight[2 + axis], "kernel_shape");
   }
   if (inputs.size() > 2) require_same_shape(inputs[2], {output_channels}, "bias");
+}
+
+bool Convolution::has_modest_axes() const {
+  return std::ranges::all_of(window.axes, [](const Axis& axis) {
+    return std::max<int64_t>({axis.input, axis.output, std::abs(axis.pad),
+                              int64_t{axis.kernel} * axis.dilation}) < kMaxTunedOffset / 4;
+  });
 }
 
 Convolution make_convolution(const Call& call, bool transposed,

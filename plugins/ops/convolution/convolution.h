@@ -26,6 +26,9 @@ struct Convolution {
     return window.taps * (transposed ? (group * in_channels + in) * out_channels + out
                                      : (group * out_channels + out) * in_channels + in);
   }
+
+  // Whether a few positions and spans along any axis can be added in 32 bits.
+  bool has_modest_axes() const;
 };
 
 Convolution make_convolution(const Call& call, bool transposed,
@@ -81,7 +84,7 @@ struct PlainConvolution {
   }
 };
 
-// For channels-last maps, in gathered.cu.
-extern const Kernel kGatheredCuda;
+// In gathered.cu, for channels-last maps and for row-major ones.
+extern const Kernel kGatheredCuda, kGatheredRowsCuda;
 
 }  // namespace trt_plugins

@@ -6,9 +6,9 @@ namespace trt_plugins {
 namespace {
 
 // Up to this depth, a convolution's axis is unrolled into the depth, so that a matrix product over
-// a handful of channels is not mostly padding.
+// a handful of channels is not mostly padding. The first axes go first, since the taps of the last
+// ones lie close together, and so share what a block has read.
 constexpr int kMostUnrolledDepth = 32;
-constexpr int kMostExtent = 1 << 28;
 
 using FlatAxes = std::array<FlatAxis, kMaxAxes>;
 
@@ -16,7 +16,7 @@ using FlatAxes = std::array<FlatAxis, kMaxAxes>;
 FlatAxes split_kernel(const Convolution& convolution) {
   FlatAxes axes;
   double depth = convolution.in_channels;
-  for (int at = kMaxAxes - 1; at >= 0; --at) {
+  for (int at = 0; at < kMaxAxes; ++at) {
     const Axis& source = convolution.window.axes[at];
     const int64_t span = int64_t{source.kernel - 1} * source.dilation + 1;
     FlatAxis& axis = axes[at];
@@ -81,19 +81,16 @@ double flat_frame_bound(const Convolution& convolution) {
   return convolution.batch * frame + reach;
 }
 
-std::optional<FlatConvolution> FlatConvolution::of(const Convolution& convolution) {
+std::optional<FlatConvolution> FlatConvolution::of(const Call& call) {
+  const auto& convolution = call.geometry<Convolution>();
   const Window& window = convolution.window;
   const FlatWeights sizes = flat_weights(convolution);
-  const auto is_modest = [](const Axis& axis) {
-    return std::max<int64_t>({axis.input, axis.output, std::abs(axis.pad),
-                              int64_t{axis.kernel} * axis.dilation}) < kMostExtent;
-  };
-  if (!std::ranges::all_of(window.axes, is_modest) || window.inputs >= kMaxTunedOffset ||
+  if (!convolution.has_modest_axes() || window.inputs >= kMaxTunedOffset ||
       sizes.depth * sizes.rows * sizes.taps >= kMaxTunedOffset ||
       flat_frame_bound(convolution) >= kMaxElements)
     return std::nullopt;
 
-  FlatConvolution result{convolution};
+  FlatConvolution result{convolution, Strides(call.inputs[0]), Strides(call.outputs[0])};
   std::ranges::copy(split_kernel(convolution), result.flat);
   result.taps = sizes.taps;
   result.depth = sizes.depth;

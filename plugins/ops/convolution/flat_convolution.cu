@@ -1,132 +1,68 @@
-// A flat convolution as a matrix product. A block takes 16 or 64 rows at 256 positions, a warp 64
-// of the positions. Results pass through shared memory, where a transposed convolution's phases are
-// interleaved again, so that a warp's stores are contiguous.
+// A flat convolution as a matrix product. A block takes a tile of 16 or 64 rows at 256 positions.
 #include "ops/common/warpgroup.cuh"
-#include "ops/convolution/flat_packing.cuh"
-#include "ops/convolution/flat_product.cuh"
+#include "ops/convolution/flat_tile.cuh"
 
 namespace trt_plugins {
+namespace flat {
 namespace {
 
-constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBuffers = 3;
-constexpr int kPositions = kWarps * kWarpPositions;
-constexpr int kTallRows = 64, kMostInnerTaps = 32, kMostPasses = 8;
+constexpr int kMostPasses = 8;
 constexpr size_t kMostStageBytes = 32 << 10;
-constexpr int kResultPitch = kWarpPositions + 8;
 
-struct alignas(16) Tables {
-  Place positions[kPositions], rows[kTallRows];
-  float biases[kTallRows];
-  int tap_offsets[kMostInnerTaps];
-};
+// Low tiles wait for shared memory rather than for copies, so more blocks serve them better than
+// more buffers.
+HOST_DEVICE constexpr int buffers_of(int tile_rows) { return tile_rows == kTallRows ? 3 : 2; }
 
-struct Staging {
-  // Steps per stage, and the positions staged of each chunk.
-  int steps, run;
-  int frame_chunks, weight_chunks;
+// A warp's patches then lie side by side, and otherwise one below the other.
+template <int kPatches, bool kExact>
+constexpr bool kByWarpgroup = kHasWarpgroups && kPatches * kPatchRows == kTallRows && !kExact;
 
-  Staging(int stage_steps, int span, int inner_taps, int tile_rows)
-      : steps(stage_steps),
-        run(kPositions + round_up(span, kMatrixPositions)),
-        frame_chunks(2 * steps * run),
-        weight_chunks(2 * steps * inner_taps * tile_rows) {}
-
-  HOST_DEVICE int chunks() const { return frame_chunks + weight_chunks; }
-};
-
-template <class T>
-__device__ __noinline__ void recompute_nans(const FlatConvolution& shape,
-                                            const ConvolutionBuffers<T>& buffers,
-                                            const Place* positions, const Place* rows) {
-  for (int at = threadIdx.x % kWarp; at < kWarpPositions * kMatrixRows; at += kWarp) {
-    const Place position = positions[at % kWarpPositions], row = rows[at / kWarpPositions];
-    const int64_t index = position.offset + row.offset;
-    if (!(position.edges & row.edges) && isnan(float(buffers.y[index])))
-      shape.recompute(buffers, index);
-  }
-}
-
-// Writes 16 rows of a warp's results. Adjacent lanes take kPhases adjacent rows of one position.
-template <int kPhases, class T>
-__device__ __forceinline__ void write_rows(const T* results, const Place* positions,
-                                           const Place* rows, T* y) {
-  const int lane = threadIdx.x % kWarp, phase = lane % kPhases;
-  Place row_places[kMatrixRows / kPhases];
-#pragma unroll
-  for (int at = 0; at < kMatrixRows / kPhases; ++at) row_places[at] = rows[at * kPhases + phase];
+// With warpgroups this only starts the products.
+template <class T, int kPatches, bool kExact>
+__device__ __forceinline__ void multiply_stage(const uint4* stage, const Staging& staging,
+                                               const int* tap_offsets, int taps,
+                                               Sums<kPatches>& sums) {
+  constexpr int kRows = kPatches * kPatchRows;
+  const uint4* weights = stage + staging.frame_chunks;
 #pragma unroll 1
-  for (int position = lane / kPhases; position < kWarpPositions; position += kWarp / kPhases) {
-    const Place place = positions[position];
-#pragma unroll
-    for (int at = 0; at < kMatrixRows / kPhases; ++at) {
-      const T value = results[(at * kPhases + phase) * kResultPitch + position];
-      if (!(place.edges & row_places[at].edges)) y[place.offset + row_places[at].offset] = value;
+  for (int step = 0; step < staging.steps; ++step)
+#pragma unroll 2
+    for (int tap = 0; tap < taps; ++tap, weights += kStepChunks * kRows) {
+      const uint4* run = stage + step * kStepChunks * staging.run + tap_offsets[tap];
+      const Operands<kPatches> of_warp{weights, run + threadIdx.x / kWarp * kPatchPositions,
+                                       staging.run};
+      if constexpr (kByWarpgroup<kPatches, kExact>) {
+        begin_products();
+        start_product<T>(sums, describe_operand(weights, kRows),
+                         describe_operand(run, staging.run));
+      } else if constexpr (!kExact && kHasTensorCores<T>) {
+        multiply_on_tensor_cores<T>(of_warp, sums);
+      } else {
+        multiply_on_cuda_cores<T>(of_warp, sums);
+      }
     }
-  }
 }
 
-// A warp then holds 16 rows of all positions, rather than all rows of 64 positions.
-template <int kRowTiles, bool kExact>
-constexpr bool kByWarpgroup = kHasWarpgroups && kRowTiles * kMatrixRows == kTallRows && !kExact;
+template <int kPatches, bool kExact>
+constexpr int kResidentBlocks = kPatches == 1 ? 4 : 2 + kByWarpgroup<kPatches, kExact>;
 
-template <class T, int kRowTiles, bool kExact>
-__global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 4
-                                            : kByWarpgroup<kRowTiles, kExact> ? 3
-                                                                              : 2)
+template <class T, int kPatches, bool kExact>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<kPatches, kExact>)
     convolve(const __grid_constant__ FlatConvolution shape, const __grid_constant__ Packing packing,
              Staging staging, const __grid_constant__ ConvolutionBuffers<T> buffers) {
-  constexpr int kRows = kRowTiles * kMatrixRows;
-  constexpr bool kTogether = kByWarpgroup<kRowTiles, kExact>;
+  constexpr bool kTogether = kByWarpgroup<kPatches, kExact>;
   Tables& tables = *dynamic_shared<Tables>();
   uint4* stages = reinterpret_cast<uint4*>(&tables + 1);
-  const int warp = threadIdx.x / kWarp;
-  int block = blockIdx.x;
-  const int row_tile = take(block, packing.row_tiles);
-  const int64_t first_slot = int64_t{take(block, packing.computed / kPositions)} * kPositions;
-  const int64_t first_position = packing.first_position + first_slot;
-  const int64_t group = block;
+  const Tile tile(packing, blockIdx.x);
+  tables.fill(shape, packing, tile, buffers);
 
-  for (int at = threadIdx.x; at < kPositions; at += kThreads)
-    tables.positions[at] = shape.position_place(first_position + at);
-  if (const int row = row_tile * kRows + threadIdx.x; threadIdx.x < kRows) {
-    tables.rows[threadIdx.x] = shape.row_place(group, row);
-    tables.biases[threadIdx.x] =
-        row < shape.rows ? buffers.bias_of(group * shape.out_channels + row / shape.out_phases) : 0;
-  } else if (const int tap = kThreads - 1 - threadIdx.x; tap < packing.inner_taps) {
-    tables.tap_offsets[tap] = shape.tap_offset(tap);
-  }
-
-  const uint4* group_frame =
-      packing.frame + group * 2 * packing.steps * packing.positions + first_slot;
-  const uint4* frame = group_frame;
-  const uint4* weights =
-      packing.weights + (group * packing.row_tiles + row_tile) * packing.weight_chunks();
-  const int stages_per_tap = packing.steps / staging.steps;
-  int outer_tap = 0, stages_left = stages_per_tap;
-  Sums<T, kRowTiles> sums;
+  StageCopier copier(packing, staging, tile);
+  Sums<kPatches> sums;
   await_previous_kernel();
-  run_pipeline<kBuffers, kTogether>(
-      packing.outer_taps * stages_per_tap,
+  run_pipeline<buffers_of(kPatches * kPatchRows), kTogether>(
+      packing.outer_taps * copier.stages_per_tap(),
       [&](int, int buffer) {
-        if (stages_left-- == 0) {
-          stages_left = stages_per_tap - 1;
-          frame = group_frame + shape.tap_offset(++outer_tap * packing.inner_taps);
-        }
-        uint4* to = stages + buffer * staging.chunks();
-#pragma unroll 1
-        for (int chunk = 0; chunk < 2 * staging.steps;
-             ++chunk, frame += packing.positions, to += staging.run) {
-#pragma unroll
-          for (int at = 0; at < kPositions; at += kThreads)
-            copy_async<16>(to + at + threadIdx.x, frame + at + threadIdx.x);
-#pragma unroll 1
-          for (int at = kPositions + threadIdx.x; at < staging.run; at += kThreads)
-            copy_async<16>(to + at, frame + at);
-        }
-#pragma unroll 2
-        for (int at = threadIdx.x; at < staging.weight_chunks; at += kThreads)
-          copy_async<16>(to + at, weights + at);
-        weights += staging.weight_chunks;
+        copier.copy_next(shape, packing, staging, stages + buffer * staging.chunks());
       },
       [&](int) {
         if constexpr (kTogether) {
@@ -136,24 +72,8 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
         }
       },
       [&](int buffer) {
-        const uint4* stage = stages + buffer * staging.chunks();
-        const uint4* a = stage + staging.frame_chunks;
-#pragma unroll 1
-        for (int step = 0; step < staging.steps; ++step)
-#pragma unroll 2
-          for (int tap = 0; tap < packing.inner_taps; ++tap, a += 2 * kRows) {
-            const uint4* run = stage + 2 * step * staging.run + tables.tap_offsets[tap];
-            const uint4* b = run + warp * kWarpPositions;
-            if constexpr (kTogether) {
-              begin_products();
-              start_product<T>(sums, describe_operand(a, kRows),
-                               describe_operand(run, staging.run));
-            } else if constexpr (!kExact && kHasTensorCores<T>) {
-              multiply_on_tensor_cores<T, kRowTiles>(a, b, staging.run, sums);
-            } else {
-              multiply_on_cuda_cores<T, kRowTiles>(a, b, staging.run, sums);
-            }
-          }
+        multiply_stage<T, kPatches, kExact>(stages + buffer * staging.chunks(), staging,
+                                            tables.tap_offsets, packing.inner_taps, sums);
       });
   if constexpr (kTogether) {
     commit_products();
@@ -161,44 +81,26 @@ __global__ void __launch_bounds__(kThreads, kRowTiles == 1                    ? 
     __syncthreads();
   }
 
-  T* results = reinterpret_cast<T*>(stages) + warp * kMatrixRows * kResultPitch;
-  const auto first_row = [&](int tile) { return (kTogether ? warp : tile) * kMatrixRows; };
-  const auto positions_of = [&](int tile) {
-    return tables.positions + (kTogether ? tile : warp) * kWarpPositions;
+  const int warp = threadIdx.x / kWarp;
+  Results<T>& results = reinterpret_cast<Results<T>*>(stages)[warp];
+  const auto places_of = [&](int patch) {
+    return kTogether ? PatchPlaces(tables, warp, patch) : PatchPlaces(tables, patch, warp);
   };
-  const int phases = shape.flat[kMaxAxes - 1].out_phases;
   bool has_nan = false;
 #pragma unroll
-  for (int tile = 0; tile < kRowTiles; ++tile) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = half * kTileLines + own_line();
-      const float bias = tables.biases[first_row(tile) + row];
-#pragma unroll
-      for (int at = 0; at < kPositionTiles; ++at) {
-        const SumTile& sum = sums[tile * kPositionTiles + at];
-        const float values[] = {shape.epilogue.activate(sum.at(half, 0) + bias),
-                                shape.epilogue.activate(sum.at(half, 1) + bias)};
-        has_nan |= isnan(values[0]) || isnan(values[1]);
-        *reinterpret_cast<Word<2 * sizeof(T)>*>(results + row * kResultPitch +
-                                                at * kMatrixPositions + SumTile::column(0)) =
-            pack<2, T>(values);
-      }
-    }
+  for (int patch = 0; patch < kPatches; ++patch) {
+    const PatchPlaces places = places_of(patch);
+    has_nan |=
+        activate_patch<T>(sums + patch * kPatchTiles, places.biases, shape.epilogue, results);
     __syncwarp();
-    const Place *rows = tables.rows + first_row(tile), *positions = positions_of(tile);
-    if (phases % 2 == 0)
-      write_rows<2>(results, positions, rows, buffers.y);
-    else
-      write_rows<1>(results, positions, rows, buffers.y);
+    write_patch<T>(shape, results, places, buffers.y);
     __syncwarp();
   }
   if (shape.has_zero_taps && __any_sync(kWholeWarp, has_nan))
-    for (int tile = 0; tile < kRowTiles; ++tile)
-      recompute_nans(shape, buffers, positions_of(tile), tables.rows + first_row(tile));
+    for (int patch = 0; patch < kPatches; ++patch) recompute_nans(shape, buffers, places_of(patch));
 }
 
-int tile_rows_of(double rows) { return rows <= 2 * kMatrixRows ? kMatrixRows : kTallRows; }
+int tile_rows_of(double rows) { return rows <= 2 * kPatchRows ? kPatchRows : kTallRows; }
 
 // In floating point, since an unsuitable shape could overflow any integer.
 struct PackedSizes {
@@ -209,7 +111,8 @@ struct PackedSizes {
       return std::ceil(value / multiple) * multiple;
     };
     const FlatWeights sizes = flat_weights(shape);
-    per_position = shape.groups * whole(sizes.depth * size_of(call.type()), 2 * sizeof(uint4));
+    per_position =
+        shape.groups * whole(sizes.depth * size_of(call.type()), kStepChunks * sizeof(uint4));
     weights = per_position * whole(sizes.rows, tile_rows_of(sizes.rows)) * sizes.taps;
   }
 };
@@ -228,14 +131,14 @@ size_t workspace(const Call& call) {
 int64_t positions_per_pass(const Call& call, const FlatConvolution& shape) {
   const PackedSizes bytes(call, shape);
   const double room = (workspace(call) - bytes.weights) / bytes.per_position;
-  return (std::max<int64_t>(room - round_up(shape.reach, kMatrixPositions), 0)) / kPositions *
-         kPositions;
+  return (std::max<int64_t>(room - round_up(shape.reach, kTileLines), 0)) / kPositions * kPositions;
 }
 
 // The largest stage that fits: most inner taps first, then enough steps to be worth a barrier.
 // A block that is `alone` on its multiprocessor has nothing to do at one, and all the memory.
 Staging choose_staging(const FlatConvolution& shape, Packing& packing, bool alone) {
-  const size_t all = (device_limits().shared_bytes - sizeof(Tables)) / kBuffers;
+  const size_t all =
+      (device_limits().shared_bytes - sizeof(Tables)) / buffers_of(packing.tile_rows);
   const size_t room = alone ? all : std::min(kMostStageBytes, all);
   const auto fits = [&](const Staging& staging) {
     return staging.chunks() * sizeof(uint4) <= room;
@@ -261,46 +164,52 @@ Staging choose_staging(const FlatConvolution& shape, Packing& packing, bool alon
 }
 
 bool applies(const Call& call) {
-  const auto shape = FlatConvolution::of(call.geometry<Convolution>());
+  const auto shape = FlatConvolution::of(call);
   return shape && workspace(call) > 0 &&
          kMostPasses * positions_per_pass(call, *shape) >= shape->length;
 }
 
 void run(const Call& call) {
-  const FlatConvolution shape = *FlatConvolution::of(call.geometry<Convolution>());
+  const FlatConvolution shape = *FlatConvolution::of(call);
   with_feature_type(call, [&]<class T>(T) {
     const int64_t passes = ceil_div(shape.length, positions_per_pass(call, shape));
     Packing packing{};
-    packing.steps = ceil_div(shape.depth, 2 * kPerVector<T>);
+    packing.steps = ceil_div(shape.depth, kProductDepth<T>);
     packing.tile_rows = tile_rows_of(shape.rows);
     packing.row_tiles = ceil_div(shape.rows, packing.tile_rows);
     packing.computed = round_up(ceil_div(shape.length, passes), kPositions);
-    packing.positions = packing.computed + round_up(shape.reach, kMatrixPositions);
+    packing.positions = packing.computed + round_up(shape.reach, kTileLines);
     packing.tf32 = call.attributes.integer("allow_tf32");
     packing.frame = static_cast<uint4*>(call.launch.workspace);
-    packing.weights = packing.frame + packing.positions * 2 * packing.steps * shape.groups;
+    packing.weights = packing.frame + packing.positions * packing.depth_chunks() * shape.groups;
     const int64_t blocks = packing.computed / kPositions * packing.row_tiles * shape.groups;
     const Staging staging =
         choose_staging(shape, packing, blocks <= device_limits().multiprocessors);
-    const Grid grid{.blocks = blocks,
-                    .threads = kThreads,
-                    .shared_bytes = sizeof(Tables) + kBuffers * staging.chunks() * sizeof(uint4),
-                    .starts_early = true};
-    with_constant<1, kTallRows / kMatrixRows>(
-        packing.tile_rows / kMatrixRows, [&]<int kRowTiles>(Constant<kRowTiles>) {
+    const size_t stage_bytes = buffers_of(packing.tile_rows) * staging.chunks() * sizeof(uint4);
+    const Grid grid{
+        .blocks = blocks,
+        .threads = kThreads,
+        .shared_bytes = sizeof(Tables) + std::max(stage_bytes, kWarps * sizeof(Results<T>)),
+        .starts_early = true};
+    with_constant<1, kTallRows / kPatchRows>(
+        packing.tile_rows / kPatchRows, [&]<int kPatches>(Constant<kPatches>) {
           constexpr bool kIsFloat = std::is_same_v<T, float>;
           for (; packing.first_position < shape.length;
                packing.first_position += packing.computed) {
             launch_packing<T>(call, shape, packing);
-            launch(packing.tf32 ? convolve<T, kRowTiles, false> : convolve<T, kRowTiles, kIsFloat>,
+            launch(packing.tf32 ? convolve<T, kPatches, false> : convolve<T, kPatches, kIsFloat>,
                    call, grid, shape, packing, staging, ConvolutionBuffers<T>(call));
           }
         });
   });
+  clear_padding(call);
 }
 
 }  // namespace
+}  // namespace flat
 
-const Kernel kFlatCuda{"flat", run, applies, workspace};
+const Kernel kFlatCuda{"flat", flat::run, flat::applies, flat::workspace};
+const Kernel kFlatChannelsCuda{"flat_channels", flat::run, flat::applies, flat::workspace,
+                               Layout::ChannelsLast};
 
 }  // namespace trt_plugins

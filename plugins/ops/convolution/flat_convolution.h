@@ -27,9 +27,12 @@ struct Place {
   static constexpr unsigned kSparePosition = 1 << 2 * kMaxAxes, kSpareRow = 2 * kSparePosition;
   int64_t offset;
   unsigned edges;
+
+  HOST_DEVICE bool names_output(const Place& other) const { return !(edges & other.edges); }
 };
 
 struct FlatConvolution : Convolution {
+  Strides x_strides, y_strides;
   FlatAxis flat[kMaxAxes];
   int taps, in_phases, out_phases, depth, rows;
   // Positions in the frame, and the largest tap offset.
@@ -39,7 +42,7 @@ struct FlatConvolution : Convolution {
   bool has_zero_taps;
 
   // None if it would overflow 32-bit offsets.
-  static std::optional<FlatConvolution> of(const Convolution& convolution);
+  static std::optional<FlatConvolution> of(const Call& call);
 
   // Calls visit(axis, flat axis, axis number), from the last axis to the first.
   template <class Visit>
@@ -69,7 +72,7 @@ struct FlatConvolution : Convolution {
       offset += inside ? input * stride : 0;
       stride *= source.input;
     });
-    return inside ? position * groups * in_channels * window.inputs + offset : -1;
+    return inside ? x_strides.offset(position, 0, offset) : -1;
   }
 
   // The offset within one kernel of the weight, or -1 for a zero.
@@ -89,7 +92,7 @@ struct FlatConvolution : Convolution {
 
   HOST_DEVICE Place position_place(int64_t position) const {
     Place place{0, Place::kSpareRow | (position < length ? 0 : Place::kSparePosition)};
-    int64_t stride = 1;
+    int64_t stride = y_strides.pixel_step;
     for_each_axis([&](const Axis& source, const FlatAxis& axis, int at) {
       const int q = take(position, axis.frame);
       place.offset += (q * axis.out_phases - axis.crop) * stride;
@@ -97,28 +100,42 @@ struct FlatConvolution : Convolution {
       if (q >= axis.positions) place.edges |= Place::kSparePosition;
       stride *= source.output;
     });
-    place.offset += position * groups * out_channels * window.outputs;
+    place.offset += position * y_strides.sample_step;
     return place;
   }
 
+  struct Row {
+    int out, phase;
+  };
+
+  // Rows are in the order in which their outputs lie in y.
+  HOST_DEVICE Row split_row(int row) const {
+    if (y_strides.channels_last) return {row % out_channels, row / out_channels};
+    return {row / out_phases, row % out_phases};
+  }
+
   HOST_DEVICE Place row_place(int64_t group, int row) const {
+    Row parts = split_row(row);
     Place place{0, Place::kSparePosition | (row < rows ? 0 : Place::kSpareRow)};
-    int64_t stride = 1;
+    int64_t stride = y_strides.pixel_step;
     for_each_axis([&](const Axis& source, const FlatAxis& axis, int at) {
-      const int r = take(row, axis.out_phases);
+      const int r = take(parts.phase, axis.out_phases);
       const int at_last = (axis.positions - 1) * axis.out_phases + r - axis.crop;
       place.offset += r * stride;
       place.edges |= ((r < axis.crop) | (at_last >= source.output) << 1) << 2 * at;
       stride *= source.output;
     });
-    place.offset += (group * out_channels + row) * window.outputs;
+    place.offset += (group * out_channels + parts.out) * y_strides.channel_step;
     return place;
   }
 
   template <class T>
-  HOST_DEVICE void recompute(const ConvolutionBuffers<T>& buffers, int64_t index) const {
-    transposed ? convolve_one<true>(*this, buffers, index)
-               : convolve_one<false>(*this, buffers, index);
+  HOST_DEVICE void recompute(const ConvolutionBuffers<T>& buffers, int64_t offset) const {
+    // The plain kernel's numbers skip the padding of channels-last pixels.
+    const int64_t padding = y_strides.channels_last ? y_strides.pixel_step - y_strides.channels : 0;
+    const int64_t number = offset - offset / y_strides.pixel_step * padding;
+    transposed ? convolve_one<true>(*this, buffers, number)
+               : convolve_one<false>(*this, buffers, number);
   }
 };
 
@@ -132,6 +149,6 @@ struct FlatWeights {
 FlatWeights flat_weights(const Convolution& convolution);
 
 // The kernels built on this form. CPU in flat_convolution_cpu.cpp, CUDA in flat_convolution.cu.
-extern const Kernel kFlatCpu, kFlatCuda;
+extern const Kernel kFlatCpu, kFlatCuda, kFlatChannelsCuda;
 
 }  // namespace trt_plugins

@@ -154,8 +154,8 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
                             shape.row_place(group, first_row + row + 1)};
     for (const auto& [place, first, count] : stretches) {
       const float* values = results + row * pitch + first;
-      if (step == 2 && !shape.has_zero_taps &&
-          !(place.edges & (places[0].edges | places[1].edges))) {
+      if (step == 2 && !shape.has_zero_taps && place.names_output(places[0]) &&
+          place.names_output(places[1])) {
         float* __restrict to = buffers.y + (place.offset + places[0].offset);
         for (int64_t at = 0; at < count; ++at) {
           to[2 * at] = values[at];
@@ -164,7 +164,7 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
         continue;
       }
       for (int half = 0; half < (step == 2 ? 2 : 1); ++half, values += pitch) {
-        if (place.edges & places[half].edges) continue;
+        if (!place.names_output(places[half])) continue;
         const int64_t start = place.offset + places[half].offset;
         for (int64_t at = 0; at < count; ++at) buffers.y[start + at * step] = values[at];
         for (int64_t at = 0; shape.has_zero_taps && at < count; ++at)
@@ -176,7 +176,7 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
 
 bool applies(const Call& call) {
   constexpr int kMostPackedPerPosition = 1 << 20;
-  const auto shape = FlatConvolution::of(call.geometry<Convolution>());
+  const auto shape = FlatConvolution::of(call);
   if (!shape) return false;
   const Window& window = shape->window;
   const double useful =
@@ -187,7 +187,7 @@ bool applies(const Call& call) {
 }
 
 void run(const Call& call) {
-  const FlatConvolution shape = *FlatConvolution::of(call.geometry<Convolution>());
+  const FlatConvolution shape = *FlatConvolution::of(call);
   const ConvolutionBuffers<float> buffers(call);
   const std::unique_ptr<float[]> weights = pack_weights(call, shape, buffers.weight);
   const int64_t bytes_per_tile = int64_t{Runs(shape, kTile).line} * shape.depth * sizeof(float);

@@ -9,8 +9,11 @@
 
 #include "ops/common/matrix.cuh"
 #include "ops/convolution/flat_convolution.h"
+#include "ops/convolution/gather_chunks.cuh"
 
-namespace trt_plugins {
+namespace trt_plugins::flat {
+
+constexpr int kStepChunks = 2;
 
 struct Packing {
   int steps, tile_rows, row_tiles;
@@ -21,100 +24,154 @@ struct Packing {
   bool tf32;
   uint4 *frame, *weights;
 
+  HOST_DEVICE int depth_chunks() const { return kStepChunks * steps; }
+  // Of one tile of rows.
   HOST_DEVICE int64_t weight_chunks() const {
-    return int64_t{2} * steps * inner_taps * outer_taps * tile_rows;
+    return int64_t{depth_chunks()} * inner_taps * outer_taps * tile_rows;
   }
 };
 
 constexpr int kPackThreads = 256, kPackChunks = 4;
 
-// The threads that pack one position of the frame, or one row and tap of the weights.
-HOST_DEVICE int threads_per_depth(const Packing& packing) {
-  return ceil_div(2 * packing.steps, kPackChunks);
+// A thread packs a part of the depth, which is a few chunks.
+template <class T>
+constexpr int kPartDepth = kPackChunks * kPerVector<T>;
+
+HOST_DEVICE int count_parts(const Packing& packing) {
+  return ceil_div(packing.depth_chunks(), kPackChunks);
 }
 
-// Calls store(number, chunk) for a thread's chunks. Channels lie `step` apart, from the offset that
-// locate(phase) gives, or are all zero if that is negative.
-template <class T, class Locate, class Load, class Store>
-__device__ __forceinline__ void pack_chunks(const FlatConvolution& shape, const Packing& packing,
-                                            int first_chunk, const T* operand, int64_t step,
-                                            Locate locate, Load load, Store store) {
-  constexpr int kDepth = kPerVector<T>;
-  const int chunks = min(kPackChunks, 2 * packing.steps - first_chunk);
-  const auto finish = [&](int chunk, float (&values)[kDepth]) {
+using Part = uint4[kPackChunks];
+
+// `count` channels that lie `step` apart, then zeros.
+template <class T>
+__device__ __forceinline__ void load_part(Part& part, const T* from, int step, int count) {
+  if (step != 1 || count % kPerVector<T> != 0 || !is_aligned<kPerVector<T>>(from))
+    return gather_chunks(part, from, step, count);
 #pragma unroll
-    for (float& value : values)
-      if (std::is_same_v<T, float> && packing.tf32)
-        value = __uint_as_float(round_to_tf32(__float_as_uint(value)));
-    store(chunk, pack<kDepth, T>(values));
-  };
-  if (shape.in_phases == 1) {
-    const int64_t source = locate(0);
-    const int channels = source < 0 ? 0 : shape.in_channels - first_chunk * kDepth;
-    const T* from = operand + source + first_chunk * kDepth * step;
-    float values[kPackChunks][kDepth];
-#pragma unroll
-    for (int c = 0; c < kPackChunks * kDepth; ++c, from += step)
-      values[c / kDepth][c % kDepth] = c < channels ? float(load(from)) : 0;
-#pragma unroll
-    for (int chunk = 0; chunk < kPackChunks; ++chunk)
-      if (chunk < chunks) finish(chunk, values[chunk]);
-    return;
-  }
-  int phase = first_chunk * kDepth, channel = take(phase, shape.in_channels);
-  int64_t source = phase < shape.in_phases ? locate(phase) : -1;
-  for (int chunk = 0; chunk < chunks; ++chunk) {
-    float values[kDepth];
-#pragma unroll
-    for (float& value : values) {
-      value = source < 0 ? 0 : float(operand[source + channel * step]);
-      if (++channel < shape.in_channels) continue;
-      channel = 0;
-      source = ++phase < shape.in_phases ? locate(phase) : -1;
-    }
-    finish(chunk, values);
+  for (int chunk = 0; chunk < kPackChunks; ++chunk) {
+    const uint4* source = reinterpret_cast<const uint4*>(from) + chunk;
+    part[chunk] = chunk * kPerVector<T> < count ? __ldg(source) : uint4{};
   }
 }
+
+// Stores the part with this number. locate(chunk) points to that chunk of the whole depth.
+template <class T, class Locate>
+__device__ __forceinline__ void store_part(const Packing& packing, const Part& part, int number,
+                                           Locate locate) {
+#pragma unroll
+  for (int at = 0; at < kPackChunks; ++at)
+    if (const int chunk = number * kPackChunks + at; chunk < packing.depth_chunks())
+      *locate(chunk) = packing.tf32 ? as_operand<T>(part[at]) : part[at];
+}
+
+// Where each element of a part lies in x, if the depth has phases. A block works it out once.
+template <class T>
+struct PhaseTable {
+  int64_t offsets[kPartDepth<T>];
+  alignas(16) int shifts[kMaxAxes][kPartDepth<T>];
+
+  __device__ void fill(const FlatConvolution& shape, int part, int at) {
+    int phase = part * kPartDepth<T> + at;
+    int64_t offset = take(phase, shape.in_channels) * shape.x_strides.channel_step;
+    int64_t stride = shape.x_strides.pixel_step;
+    shape.for_each_axis([&](const Axis& source, const FlatAxis& axis, int number) {
+      const int shift = shifts[number][at] = take(phase, axis.in_phases) * axis.phase_step;
+      offset += shift * stride;
+      stride *= source.input;
+    });
+    offsets[at] = offset;
+  }
+
+  __device__ __forceinline__ void gather(const FlatConvolution& shape, const T* x, int64_t position,
+                                         int count, Part& part) const {
+    // A bit for each element that exists.
+    unsigned wanted = position < shape.length ? (uint64_t{1} << clamp(count, 0, 32)) - 1 : 0;
+    int64_t stride = shape.x_strides.pixel_step;
+    shape.for_each_axis([&](const Axis& source, const FlatAxis& axis, int number) {
+      const int origin = take(position, axis.frame) * axis.in_step - axis.lead;
+      x += origin * stride;
+      stride *= source.input;
+      if (origin >= 0 && origin + (axis.in_phases - 1) * axis.phase_step < source.input) return;
+      if (axis.in_phases == 1) {
+        wanted = 0;
+        return;
+      }
+#pragma unroll
+      for (int at = 0; at < kPartDepth<T>; ++at)
+        if (!within(origin + shifts[number][at], source.input)) wanted &= ~(1u << at);
+    });
+    x += position * shape.x_strides.sample_step;
+    gather_chunks<T>(
+        part, [&](int at) { return wanted >> at & 1; }, [&](int at) { return x + offsets[at]; });
+  }
+};
 
 template <class T>
 __device__ void pack_frame(const FlatConvolution& shape, const Packing& packing, const T* x,
                            int block) {
   const int64_t slot =
       int64_t{take(block, ceil_div(packing.positions, kPackThreads))} * kPackThreads + threadIdx.x;
-  const int first_chunk = take(block, threads_per_depth(packing)) * kPackChunks;
-  const int64_t group = block, plane = shape.window.inputs;
+  const int number = take(block, count_parts(packing)), first = number * kPartDepth<T>;
+  const int64_t group = block, position = packing.first_position + slot;
+  const int64_t channel_step = shape.x_strides.channel_step;
+  x += group * shape.in_channels * channel_step;
+  Part part;
+  if (shape.in_phases == 1) {
+    const int64_t source = shape.input_offset(position, 0);
+    load_part(part, x + source + first * channel_step, channel_step,
+              source < 0 ? 0 : shape.depth - first);
+  } else {
+    __shared__ PhaseTable<T> table;
+    if (threadIdx.x < kPartDepth<T>) table.fill(shape, number, threadIdx.x);
+    __syncthreads();
+    table.gather(shape, x, position, shape.depth - first, part);
+  }
   if (slot >= packing.positions) return;
-  uint4* to = packing.frame + (group * 2 * packing.steps + first_chunk) * packing.positions + slot;
-  pack_chunks(
-      shape, packing, first_chunk, x + group * shape.in_channels * plane, plane,
-      [&](int phase) { return shape.input_offset(packing.first_position + slot, phase); },
-      [](const T* from) { return __ldcs(from); },
-      [&](int number, uint4 chunk) { to[number * packing.positions] = chunk; });
+  uint4* to = packing.frame + group * packing.depth_chunks() * packing.positions + slot;
+  store_part<T>(packing, part, number, [&](int chunk) { return to + chunk * packing.positions; });
+}
+
+// The threads for one row and tap. Finding a phase's weight is slow, so if the depth has phases
+// then a thread takes one element of it, and otherwise a part.
+template <class T>
+HOST_DEVICE int threads_per_depth(const FlatConvolution& shape, const Packing& packing) {
+  return shape.in_phases == 1 ? count_parts(packing) : packing.steps * kProductDepth<T>;
 }
 
 template <class T>
 __device__ void pack_weights(const FlatConvolution& shape, const Packing& packing, const T* weight,
                              int index) {
   int group = index;
-  const int row = take(group, packing.tile_rows), inner = take(group, packing.inner_taps);
-  const int first_chunk = take(group, threads_per_depth(packing)) * kPackChunks;
-  const int first_step = group * packing.steps + first_chunk / 2;
+  const int row_in_tile = take(group, packing.tile_rows), inner = take(group, packing.inner_taps);
+  const int number = take(group, threads_per_depth<T>(shape, packing));
+  const int first_step = group * packing.steps;
   const int tap = take(group, packing.outer_taps) * packing.inner_taps + inner;
-  int out = take(group, packing.row_tiles) * packing.tile_rows + row;
+  const int row = take(group, packing.row_tiles) * packing.tile_rows + row_in_tile;
   if (group >= shape.groups) return;
-  const int out_phase = take(out, shape.out_phases);
-  uint4* to =
-      packing.weights + (first_step * packing.inner_taps + inner) * 2 * packing.tile_rows + row;
-  pack_chunks(
-      shape, packing, first_chunk, weight + shape.kernel_offset(group, out, 0),
-      shape.kernel_offset(0, 0, 1),
-      [&](int phase) {
-        return out < shape.out_channels ? shape.weight_tap(tap, phase, out_phase) : -1;
-      },
-      [](const T* from) { return __ldg(from); },
-      [&](int number, uint4 chunk) {
-        to[(number / 2 * 2 * packing.inner_taps + number % 2) * packing.tile_rows] = chunk;
-      });
+  const auto locate = [&](int chunk) {
+    const int product = (first_step + chunk / kStepChunks) * packing.inner_taps + inner;
+    return packing.weights + (product * kStepChunks + chunk % kStepChunks) * packing.tile_rows +
+           row_in_tile;
+  };
+
+  const int first = shape.in_phases == 1 ? number * kPartDepth<T> : number;
+  const auto [out, out_phase] = shape.split_row(row);
+  int in_phase = first;
+  const int channel = take(in_phase, shape.in_channels);
+  const int source =
+      row < shape.rows && first < shape.depth ? shape.weight_tap(tap, in_phase, out_phase) : -1;
+  const T* from = weight + shape.kernel_offset(group, out, channel) + source;
+  if (shape.in_phases == 1) {
+    Part part;
+    load_part(part, from, shape.kernel_offset(0, 0, 1), source < 0 ? 0 : shape.depth - first);
+    store_part<T>(packing, part, number, locate);
+  } else {
+    T value = source < 0 ? T(0.0f) : *from;
+    if constexpr (std::is_same_v<T, float>)
+      if (packing.tf32) value = __uint_as_float(round_to_tf32(__float_as_uint(value)));
+    reinterpret_cast<T*>(locate(first / kPerVector<T>))[first % kPerVector<T>] = value;
+  }
 }
 
 template <class T>
@@ -131,13 +188,14 @@ __global__ void __launch_bounds__(kPackThreads)
 
 template <class T>
 void launch_packing(const Call& call, const FlatConvolution& shape, const Packing& packing) {
-  const int64_t parts = int64_t{threads_per_depth(packing)} * shape.groups;
-  const int64_t weight_threads = parts * shape.taps * packing.row_tiles * packing.tile_rows;
+  const int64_t weight_threads = int64_t{threads_per_depth<T>(shape, packing)} * shape.groups *
+                                 shape.taps * packing.row_tiles * packing.tile_rows;
   const int64_t weight_blocks =
       packing.first_position > 0 ? 0 : ceil_div(weight_threads, kPackThreads);
-  const int64_t frame_blocks = parts * ceil_div(packing.positions, kPackThreads);
+  const int64_t frame_blocks =
+      ceil_div(packing.positions, kPackThreads) * count_parts(packing) * shape.groups;
   launch(pack_operands<T>, call, {weight_blocks + frame_blocks, kPackThreads}, shape, packing,
          ConvolutionBuffers<T>(call), weight_blocks);
 }
 
-}  // namespace trt_plugins
+}  // namespace trt_plugins::flat

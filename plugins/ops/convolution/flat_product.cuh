@@ -3,69 +3,87 @@
 
 #include "ops/common/tiles.cuh"
 
-namespace trt_plugins {
+namespace trt_plugins::flat {
 
-constexpr int kWarpPositions = 64, kMatrixRows = 16, kMatrixPositions = 8;
-constexpr int kPositionTiles = kWarpPositions / kMatrixPositions;
+// A warp's sums are one or more patches, each a row of tiles.
+constexpr int kPatchRows = 2 * kTileLines, kPatchTiles = 8;
+constexpr int kPatchPositions = kPatchTiles * kTileLines;
 
-template <class T, int kRowTiles>
-using Sums = SumTile[kRowTiles * kPositionTiles];
+template <int kPatches>
+using Sums = SumTile[kPatches * kPatchTiles];
 
-template <class T, int kRowTiles>
-__device__ __forceinline__ void multiply_on_tensor_cores(const uint4* weights, const uint4* frame,
-                                                         int run, Sums<T, kRowTiles>& sums) {
-  RowTile rows[kRowTiles];
+// Both operands lie as [chunk][row or position].
+template <int kPatches>
+struct Operands {
+  const uint4 *weights, *frame;
+  // From one chunk of the frame to the next.
+  int run;
+
+  __device__ const uint4* of_row(int patch, int half, int line, int chunk) const {
+    return weights + (chunk * kPatches + patch) * kPatchRows + half * kTileLines + line;
+  }
+  __device__ const uint4* of_position(int tile, int line, int chunk) const {
+    return frame + chunk * run + tile * kTileLines + line;
+  }
+};
+
+template <class T, int kPatches>
+__device__ __forceinline__ void multiply_on_tensor_cores(const Operands<kPatches>& operands,
+                                                         Sums<kPatches>& sums) {
+  RowTile rows[kPatches];
 #pragma unroll
-  for (int tile = 0; tile < kRowTiles; ++tile)
-    rows[tile] = RowTile::load([&](int half, int line, int chunk) {
-      return weights + (chunk * kRowTiles + tile) * kMatrixRows + half * kTileLines + line;
-    });
+  for (int patch = 0; patch < kPatches; ++patch)
+    rows[patch] = RowTile::load(
+        [&](int half, int line, int chunk) { return operands.of_row(patch, half, line, chunk); });
 #pragma unroll
-  for (int pair = 0; pair < kPositionTiles; pair += 2) {
+  for (int first = 0; first < kPatchTiles; first += 2) {
     ColumnTile positions[2];
     ColumnTile::load_pair(
         [&](int tile, int line, int chunk) {
-          return frame + chunk * run + (pair + tile) * kMatrixPositions + line;
+          return operands.of_position(first + tile, line, chunk);
         },
         positions);
 #pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-      sums[tile * kPositionTiles + pair].template add_product<T>(rows[tile], positions[0]);
-      sums[tile * kPositionTiles + pair + 1].template add_product<T>(rows[tile], positions[1]);
+    for (int patch = 0; patch < kPatches; ++patch) {
+      SumTile* pair = sums + patch * kPatchTiles + first;
+      pair[0].add_product<T>(rows[patch], positions[0]);
+      pair[1].add_product<T>(rows[patch], positions[1]);
     }
   }
 }
 
 // The same sums in the same lanes, for exact float32 and for types that Turing cannot multiply.
-template <class T, int kRowTiles>
-__device__ __forceinline__ void multiply_on_cuda_cores(const uint4* weights, const uint4* frame,
-                                                       int run, Sums<T, kRowTiles>& sums) {
-  constexpr int kDepth = 4;
+template <class T, int kPatches>
+__device__ __forceinline__ void multiply_on_cuda_cores(const Operands<kPatches>& operands,
+                                                       Sums<kPatches>& sums) {
+  constexpr int kAtOnce = 4;
 #pragma unroll 1
-  for (int first = 0; first < 2 * kPerVector<T>; first += kDepth) {
-    const int chunk = first / kPerVector<T>, start = first % kPerVector<T>;
-    float a[2 * kRowTiles][kDepth];
+  for (int depth = 0; depth < kProductDepth<T>; depth += kAtOnce) {
+    const int chunk = depth / kPerVector<T>;
+    const auto load = [&](const uint4* from, float* to) {
+      load_aligned<kAtOnce>(reinterpret_cast<const T*>(from) + depth % kPerVector<T>, to);
+    };
+    float weights[kPatches][2][kAtOnce];
 #pragma unroll
-    for (int row = 0; row < 2 * kRowTiles; ++row)
-      load_aligned<kDepth>(reinterpret_cast<const T*>(weights + chunk * kRowTiles * kMatrixRows +
-                                                      row * kTileLines + own_line()) +
-                               start,
-                           a[row]);
+    for (int patch = 0; patch < kPatches; ++patch)
 #pragma unroll
-    for (int at = 0; at < 2 * kPositionTiles; ++at) {
-      float b[kDepth];
-      load_aligned<kDepth>(
-          reinterpret_cast<const T*>(frame + chunk * run + at / 2 * kMatrixPositions +
-                                     SumTile::column(at % 2)) +
-              start,
-          b);
+      for (int half = 0; half < 2; ++half)
+        load(operands.of_row(patch, half, own_line(), chunk), weights[patch][half]);
 #pragma unroll
-      for (int c = 0; c < kDepth; ++c)
+    for (int position = 0; position < 2 * kPatchTiles; ++position) {
+      const int tile = position / 2, which = position % 2;
+      float features[kAtOnce];
+      load(operands.of_position(tile, SumTile::column(which), chunk), features);
 #pragma unroll
-        for (int row = 0; row < 2 * kRowTiles; ++row)
-          sums[row / 2 * kPositionTiles + at / 2].cells[row % 2 * 2 + at % 2] += a[row][c] * b[c];
+      for (int c = 0; c < kAtOnce; ++c)
+#pragma unroll
+        for (int patch = 0; patch < kPatches; ++patch)
+#pragma unroll
+          for (int half = 0; half < 2; ++half)
+            sums[patch * kPatchTiles + tile].add(half, which,
+                                                 weights[patch][half][c] * features[c]);
     }
   }
 }
 
-}  // namespace trt_plugins
+}  // namespace trt_plugins::flat

@@ -1,6 +1,7 @@
 // A gathered convolution on tensor cores. A block takes tile after tile of 128 positions. Four of
 // its warps copy steps into a ring of stages, running ahead from one tile into the next. The other
 // eight multiply them and store the results.
+#include "ops/convolution/flat_convolution.h"
 #include "ops/convolution/gathered_tile.cuh"
 
 namespace trt_plugins {
@@ -27,20 +28,36 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp >= kMultipliers / kWarp) {
       if constexpr (kMovesRegisters) lower_registers_to<88>();
 #pragma unroll 1
-      for (int number = blockIdx.x; number < problem.tiles; number += gridDim.x)
-        copy_tile(problem, Tile<kColumns>(problem, number), ring, warp - kMultipliers / kWarp);
+      for (int number = blockIdx.x; number < problem.tiling.tiles; number += gridDim.x)
+        copy_tile(problem, Tile<kColumns>(problem.plan, problem.tiling, number), ring,
+                  warp - kMultipliers / kWarp);
       commit_copies();
       await_copies<0>();
     } else {
       if constexpr (kMovesRegisters) raise_registers_to<208>();
 #pragma unroll 1
-      for (int number = blockIdx.x; number < problem.tiles; number += gridDim.x) {
-        const Tile<kColumns> tile(problem, number);
+      for (int number = blockIdx.x; number < problem.tiling.tiles; number += gridDim.x) {
+        const Tile<kColumns> tile(problem.plan, problem.tiling, number);
         Sums<kColumns> sums;
-        multiply_tile<T>(problem.plan.steps(tile.product), ring, sums, warp);
-        store_tile(problem, tile, sums);
+        multiply_tile<T>(tile.steps, ring, sums, warp);
+        if (problem.tiling.splits == 1)
+          store_tile(problem, tile, sums);
+        else
+          store_partial_sums(problem, tile, sums);
       }
     }
+  }
+}
+
+// Ends a convolution whose depth was split. Its tiles are narrow, so that they are many.
+template <class T>
+__global__ void __launch_bounds__(kMultipliers)
+    add_splits(const __grid_constant__ Problem<T> problem, const __grid_constant__ Tiling narrow) {
+  if constexpr (kHasAmpere) {
+    const Tile<kColumnMultiple> tile(problem.plan, narrow, blockIdx.x);
+    Sums<kColumnMultiple> sums;
+    add_partial_sums(problem, tile, sums);
+    store_tile(problem, tile, sums);
   }
 }
 
@@ -56,23 +73,50 @@ int64_t count_tiles(const Plan& plan, int columns) {
          ceil_div(plan.columns, columns);
 }
 
-// Wide tiles copy less for each product, and narrow ones spread over more multiprocessors.
-int choose_columns(const Plan& plan) {
-  constexpr int kFixedCostInColumns = 64;
-  const auto cost = [&](int columns) {
-    return ceil_div(count_tiles(plan, columns), device_limits().multiprocessors) *
-           (columns + kFixedCostInColumns);
-  };
-  int best = 64;
-  for (int columns : {128, 256})
-    if (stages_of(columns) >= kLeastStages && cost(columns) <= cost(best)) best = columns;
+double bytes_per_split(const Plan& plan) {
+  return 1.0 * count_tiles(plan, kColumnMultiple) * kColumnMultiple * kRows * sizeof(float);
+}
+
+struct Choice {
+  int columns, splits;
+};
+
+// Roughly, in Hopper's cycles. Wide tiles copy less for each product. Narrow ones and splits spread
+// over more multiprocessors.
+double estimate_time(const Plan& plan, const Choice& choice) {
+  const double per_step = 400 + 3 * choice.columns, per_tile = 500 + 8 * choice.columns;
+  constexpr double kToAddSplits = 3000, kBytesPerCycle = 1200;
+  int longest = 0;
+  for (int product = 0; product < plan.products; ++product)
+    longest = std::max(longest, plan.steps(product));
+  const int64_t rounds =
+      ceil_div(count_tiles(plan, choice.columns) * choice.splits, device_limits().multiprocessors);
+  const double steps =
+      (longest + (rounds - 1.0) * plan.all_steps() / plan.products) / choice.splits;
+  const double time = steps * per_step + rounds * per_tile;
+  if (choice.splits == 1) return time;
+  return time + kToAddSplits + choice.splits * bytes_per_split(plan) / kBytesPerCycle;
+}
+
+// `room` is the bytes that partial sums may take.
+Choice choose_tiles(const Plan& plan, double room) {
+  constexpr int kMostSplits = 16;
+  int most_splits = clamp(room / bytes_per_split(plan), 1, kMostSplits);
+  for (int product = 0; product < plan.products; ++product)
+    most_splits = std::min(most_splits, plan.steps(product));
+  Choice best{64, 1};
+  double least = INFINITY;
+  for (int columns : {256, 128, 64})
+    for (int splits = 1; splits <= most_splits && stages_of(columns) >= kLeastStages; ++splits)
+      if (const double time = estimate_time(plan, {columns, splits}); time < least)
+        std::tie(least, best) = std::pair(time, Choice{columns, splits});
   return best;
 }
 
-// With few channels, most of a tile is padding. The row-major kernel then does better, all the more
+// With few channels, most of a tile is padding. The flat kernel then does better, all the more
 // with many taps, for which it reads x only once.
 bool has_enough_channels(const Call& call) {
-  constexpr int kLeastInputs = 4, kLeastColumns = 8, kManyTaps = 128, kLeastColumnsForManyTaps = 24;
+  constexpr int kLeastInputs = 4, kLeastColumns = 8, kManyTaps = 64, kLeastColumnsForManyTaps = 24;
   const auto& shape = call.geometry<Convolution>();
   const Sizes sizes(shape, size_of(call.type()));
   const bool has_many_taps = shape.window.taps / sizes.phases > kManyTaps;
@@ -81,84 +125,81 @@ bool has_enough_channels(const Call& call) {
              (has_many_taps ? kLeastColumnsForManyTaps : kLeastColumns);
 }
 
-// The chunks of the copy of x, which is made only if x's own are not aligned.
-double copied_chunks(const Call& call) {
+// The flat kernel stores through shared memory, which suits any layout. This one stores from
+// registers, which is fast only for whole vectors of channels. Otherwise it needs another
+// advantage. Writing row-major results by way of a channels-last copy was measured to be no faster.
+bool beats_flat(const Call& call) {
+  constexpr int kDeep = 128, kMostFeaturesPerWeight = 10;
   const auto& shape = call.geometry<Convolution>();
-  const int per_vector = 16 / size_of(call.type());
-  const int64_t group_stride = shape.groups > 1 ? shape.in_channels : call.inputs[0].pitch();
-  if (group_stride % per_vector == 0 && call.inputs[0].pitch() % per_vector == 0) return 0;
-  return 1.0 * shape.batch * shape.window.inputs * shape.groups *
-         ceil_div(int64_t{shape.in_channels}, per_vector);
+  if (call.layout() == Layout::ChannelsLast) {
+    const Sizes sizes(shape, size_of(call.type()));
+    const double depth = shape.window.taps / sizes.phases * shape.in_channels;
+    return sizes.padded_outputs == shape.out_channels || depth >= kDeep;
+  }
+  const int64_t features = call.inputs[0].count() + call.outputs[0].count();
+  const bool has_small_map = features <= kMostFeaturesPerWeight * call.inputs[1].count();
+  const auto has_uneven_phases = [](const Axis& axis) { return axis.kernel % axis.stride != 0; };
+  const bool skips_zero_taps = std::ranges::any_of(shape.window.axes, has_uneven_phases);
+  return has_small_map || (skips_zero_taps && shape.in_channels > kDeep);
 }
 
 double packed_bytes(const Call& call) {
   return Sizes(call.geometry<Convolution>(), size_of(call.type())).packed_bytes();
 }
 
-double copied_bytes(const Call& call) { return copied_chunks(call) * sizeof(uint4); }
-
-std::optional<PlanAndTaps> plan_of(const Call& call) {
-  const auto& shape = call.geometry<Convolution>();
-  if (copied_chunks(call) == 0)
-    return PlanAndTaps::of(call, call.inputs[0].pitch(), shape.in_channels);
-  const int group_stride = round_up(shape.in_channels, 16 / size_of(call.type()));
-  return PlanAndTaps::of(call, int64_t{shape.groups} * group_stride, group_stride);
-}
-
+// It holds the packed weights, any copy of x, and partial sums. Splits pay where the weights are
+// large beside the maps, so the room for them follows the weights.
 size_t workspace(const Call& call) {
-  if (!has_enough_channels(call) || packed_bytes(call) >= kMaxTunedOffset) return 0;
-  return packed_bytes(call) + std::min(copied_bytes(call), call.workspace_limit());
+  constexpr double kMostPartialBytes = 32 << 20;
+  const double packed = packed_bytes(call);
+  if (!has_enough_channels(call) || packed >= kMaxTunedOffset) return 0;
+  const double copy = ChunkedInput(call, Remainder::IsMasked).copied_bytes;
+  return packed + std::min(copy + std::min(2 * packed, kMostPartialBytes), call.workspace_limit());
 }
 
 bool applies(const Call& call) {
-  if (!has_tensor_cores(call) || !has_enough_channels(call) || !call.inputs[0].aligned(16) ||
-      copied_bytes(call) > call.workspace_limit() || copied_chunks(call) > INT32_MAX ||
-      stages_of(64) < kLeastStages)
+  const ChunkedInput x(call, Remainder::IsMasked);
+  if (!has_tensor_cores(call) || !has_enough_channels(call) || !x.is_possible() ||
+      stages_of(64) < kLeastStages || (!beats_flat(call) && kFlatCuda.applies(call)))
     return false;
-  const auto planned = plan_of(call);
-  return planned && count_tiles(planned->plan, 64) < kMaxTunedOffset;
-}
-
-template <class T>
-const T* aligned_input(const Call& call, const Plan& plan) {
-  const Tensor& x = call.inputs[0];
-  const int64_t count = copied_chunks(call);
-  if (count == 0) return x.as<T>();
-  uint4* copy =
-      static_cast<uint4*>(call.launch.workspace) + int64_t(packed_bytes(call)) / sizeof(uint4);
-  launch_elements(call, AlignChunks<T>{x.as<T>(), copy, plan.in_channels, int(x.pitch()),
-                                       plan.chunks, plan.groups, count});
-  return reinterpret_cast<const T*>(copy);
+  const auto planned = PlanAndTaps::of(call, x);
+  return planned && count_tiles(planned->plan, kColumnMultiple) < kMaxTunedOffset;
 }
 
 void run(const Call& call) {
-  const PlanAndTaps planned = *plan_of(call);
+  const ChunkedInput input(call, Remainder::IsMasked);
+  const PlanAndTaps planned = *PlanAndTaps::of(call, input);
   const Plan& plan = planned.plan;
-  const int columns = choose_columns(plan), tiles = count_tiles(plan, columns);
-  const Grid grid{.blocks = std::min(tiles, device_limits().multiprocessors),
+  const int64_t copy_start = packed_bytes(call), sums_start = copy_start + input.copied_bytes;
+  char* memory = static_cast<char*>(call.launch.workspace);
+  const Choice choice = choose_tiles(plan, workspace(call) - sums_start);
+  const Tiling tiling(plan, choice.columns, choice.splits);
+  const int stages = stages_of(choice.columns);
+  const Grid grid{.blocks = std::min(tiling.tiles, device_limits().multiprocessors),
                   .threads = kThreads,
-                  .shared_bytes = kBytesBeforeStages + stages_of(columns) * stage_bytes(columns),
+                  .shared_bytes = kBytesBeforeStages + stages * stage_bytes(choice.columns),
                   .starts_early = true,
                   .fills_multiprocessors = true};
   with_feature_type(call, [&]<class T>(T) {
-    const T* x = aligned_input<T>(call, plan);
     const Packing<T> packing(call, planned);
     launch(pack_operands<T>, call,
            {packing.weight_blocks + ceil_div(packing.vectors, kPackThreads), kPackThreads},
            packing);
-    const Problem<T> problem{plan,
-                             packing.packed,
-                             call.geometry<Convolution>().epilogue,
-                             ceil_div(plan.columns, columns),
-                             plan.products,
-                             ceil_div(plan.positions, kRows),
-                             tiles,
-                             stages_of(columns),
-                             x,
-                             call.outputs[0].as<T>()};
-    with_constant<64, 128, 256>(columns, [&]<int kColumns>(Constant<kColumns>) {
+    const void* x = input.prepare(memory + copy_start);
+    const Problem<T> problem{.plan = plan,
+                             .packed = packing.packed,
+                             .epilogue = call.geometry<Convolution>().epilogue,
+                             .tiling = tiling,
+                             .stages = stages,
+                             .x = static_cast<const T*>(x),
+                             .y = call.outputs[0].as<T>(),
+                             .partial_sums = reinterpret_cast<float4*>(memory + sums_start)};
+    with_constant<64, 128, 256>(choice.columns, [&]<int kColumns>(Constant<kColumns>) {
       launch(convolve<T, kColumns>, call, grid, problem);
     });
+    if (choice.splits == 1) return;
+    const Tiling narrow(plan, kColumnMultiple, 1);
+    launch(add_splits<T>, call, {.blocks = narrow.tiles, .threads = kMultipliers}, problem, narrow);
   });
   clear_padding(call);
 }
@@ -168,5 +209,7 @@ void run(const Call& call) {
 
 const Kernel kGatheredCuda{"gathered_mma", gathered::run, gathered::applies, gathered::workspace,
                            Layout::ChannelsLast};
+const Kernel kGatheredRowsCuda{"gathered_rows_mma", gathered::run, gathered::applies,
+                               gathered::workspace};
 
 }  // namespace trt_plugins

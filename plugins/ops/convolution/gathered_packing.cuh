@@ -7,6 +7,7 @@
 #pragma once
 
 #include "ops/common/tiles.cuh"
+#include "ops/convolution/gather_chunks.cuh"
 #include "ops/convolution/gathered_plan.cuh"
 
 namespace trt_plugins::gathered {
@@ -37,7 +38,7 @@ __device__ int shuffled_column(int column) {
   return (column * kTilesPerVector<T> + element / 2) * kTileLines + 2 * lane + element % 2;
 }
 
-constexpr int kPackThreads = 256, kPackChunks = 4;
+constexpr int kPackThreads = 128;
 
 template <class T>
 struct Packing {
@@ -62,7 +63,7 @@ struct Packing {
         out_step(call.geometry<Convolution>().kernel_offset(0, 1, 0)),
         phases(plan.phases),
         outputs(plan.padded_outputs),
-        parts(ceil_div(plan.chunks, kPackChunks)),
+        parts(ceil_div(plan.chunks, kStepChunks)),
         vectors(plan.groups * plan.products * plan.columns / kPerVector<T>) {
     int most_steps = 0;
     for (int product = 0; product < plan.products; ++product)
@@ -97,40 +98,62 @@ struct Packing {
     return tap;
   }
 
-  // A few chunks of one tap and output channel. Adjacent threads read adjacent taps.
-  __device__ void pack_weights(int group) const {
+  // Where a thread's chunks go.
+  struct Destination {
+    // The column's line in the group's first step.
+    int line;
+    // Among the chunks of all products.
+    int first, count;
+  };
+
+  // Up to a line's worth of chunks of one tap and output channel, into the thread's own line.
+  // Adjacent threads read adjacent taps.
+  __device__ __forceinline__ Destination read_weights(int index, Line* staged) const {
     constexpr int kDepth = kPerVector<T>;
+    int group = index;
     const int slot = take(group, slots), phase = take(group, phases), out = take(group, outputs);
-    const int first_chunk = take(group, parts) * kPackChunks;
-    if (group >= plan.groups) return;
+    const int first_chunk = take(group, parts) * kStepChunks;
+    if (group >= plan.groups) return {};
     const Tap tap = tap_of(phase, slot);
     const int channels = tap.exists ? plan.in_channels - first_chunk * kDepth : 0;
     const int readable = out < plan.out_channels ? channels : 0;
     const T* from = weight + (group * group_step + out * out_step + first_chunk * kDepth * in_step +
                               tap.in_kernel);
-    T values[kPackChunks][kDepth];
+    uint4 chunks[kStepChunks];
+    gather_chunks(chunks, from, in_step, readable);
 #pragma unroll
-    for (int c = 0; c < kPackChunks * kDepth; ++c)
-      values[c / kDepth][c % kDepth] = c < readable ? __ldg(advanced(from, c, in_step)) : T(0.0f);
+    for (int chunk = 0; chunk < kStepChunks; ++chunk)
+      chunk_of(staged, threadIdx.x, chunk) = as_operand<T>(chunks[chunk]);
 
     const bool is_merged = plan.products == 1;
     const int product = is_merged ? 0 : phase;
     const int column = (is_merged ? phase * plan.padded_outputs : 0) + out;
     const int first = plan.first_step[product] * kStepChunks + slot * plan.chunks + first_chunk;
-    const int count =
-        min(plan.chunks - first_chunk, plan.first_step[product + 1] * kStepChunks - first);
-    Line* lines = packed.weights + group * plan.all_steps() * plan.columns;
+    const int until_end = plan.first_step[product + 1] * kStepChunks - first;
+    const int count = min(min(plan.chunks - first_chunk, until_end), kStepChunks);
+#pragma unroll 1
+    for (int chunk = 0; group == 0 && column == 0 && chunk < count; ++chunk)
+      packed.depths[first + chunk] = {
+          {tap.shift.offset + (first_chunk + chunk) * kDepth, tap.exists ? tap.shift.bits : kNever},
+          min(channels - chunk * kDepth, kDepth)};
+    return {group * plan.all_steps() * plan.columns + shuffled_column<T>(column), first, count};
+  }
+
+  // Eight lanes write each lane's chunks. If each wrote its own, every store would fill half a
+  // sector of 32 different lines.
+  __device__ void pack_weights(int index) const {
+    __shared__ Line staged[kPackThreads];
+    const Destination own = read_weights(index, staged);
+    __syncwarp();
+    const int chunk = lane_number() % kStepChunks;
 #pragma unroll
-    for (int chunk = 0; chunk < kPackChunks; ++chunk) {
-      if (chunk >= count) return;
-      const unsigned step = unsigned(first + chunk) / kStepChunks,
-                     place = unsigned(first + chunk) % kStepChunks;
-      chunk_of(lines, step * plan.columns + shuffled_column<T>(column), place) =
-          as_operand<T>(bits_as<uint4>(values[chunk]));
-      if (group == 0 && column == 0)
-        packed.depths[first + chunk] = {{tap.shift.offset + (first_chunk + chunk) * kDepth,
-                                         tap.exists ? tap.shift.bits : kNever},
-                                        min(channels - chunk * kDepth, kDepth)};
+    for (int first_owner = 0; first_owner < kWarp; first_owner += kWarp / kStepChunks) {
+      const int owner = first_owner + lane_number() / kStepChunks;
+      const auto of_owner = [&](int value) { return __shfl_sync(kWholeWarp, value, owner); };
+      const unsigned line = of_owner(own.line), depth = of_owner(own.first) + chunk;
+      if (chunk < of_owner(own.count))
+        chunk_of(packed.weights, depth / kStepChunks * plan.columns + line, depth % kStepChunks) =
+            chunk_of(staged, threadIdx.x - lane_number() + owner, chunk);
     }
   }
 
@@ -143,16 +166,16 @@ struct Packing {
     phase += product;
     const int channel = group * plan.out_channels + out;
     const int count = plan.out_channels - out;
-    Masked place{unsigned(channel), exists ? 0 : kNever};
+    Masked place{channel * plan.output_channel_stride, exists ? 0 : kNever};
     for (int at = 0; at < plan.rank; ++at) {
       const int along = take(phase, plan.axes[at].phases);
       place.offset += along * plan.axes[at].output_stride;
       place.bits |= 1u << (plan.axes[at].first_phase_bit + along);
     }
     packed.columns[vector] = {place, count};
-#pragma unroll
-    for (int c = 0; c < kPerVector<T>; ++c)
-      packed.biases[vector * kPerVector<T> + c] = bias && c < count ? float(bias[channel + c]) : 0;
+    uint4 biases[1];
+    gather_chunks(biases, bias + channel, 1, bias ? count : 0);
+    unpack<kPerVector<T>, T>(biases[0], packed.biases + vector * kPerVector<T>);
   }
 };
 
@@ -165,26 +188,5 @@ __global__ void __launch_bounds__(kPackThreads)
   else
     packing.describe_columns(thread_index() - packing.weight_blocks * kPackThreads);
 }
-
-// Copies x so that each group of each pixel starts a chunk. An item is a chunk.
-template <class T>
-struct AlignChunks {
-  const T* x;
-  uint4* aligned;
-  int in_channels, pitch;
-  Divisor chunks, groups;
-  int64_t count;
-
-  __device__ void operator()(int index) const {
-    int pixel = index;
-    const int first = take(pixel, chunks) * kPerVector<T>, group = take(pixel, groups);
-    const T* from = x + int64_t{pixel} * pitch + (group * in_channels + first);
-    T values[kPerVector<T>];
-#pragma unroll
-    for (int c = 0; c < kPerVector<T>; ++c)
-      values[c] = first + c < in_channels ? __ldg(from + c) : T(0.0f);
-    aligned[index] = bits_as<uint4>(values);
-  }
-};
 
 }  // namespace trt_plugins::gathered

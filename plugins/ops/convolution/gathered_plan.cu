@@ -19,11 +19,6 @@ bool should_merge_phases(const Convolution& shape) {
          (shape.out_channels < kEnoughOutputs || std::ranges::all_of(axes, is_free));
 }
 
-bool is_modest(const Axis& axis) {
-  return std::max<int64_t>({axis.input, axis.output, std::abs(axis.pad),
-                            int64_t{axis.kernel} * axis.dilation}) < kMaxTunedOffset / 4;
-}
-
 // Fills in everything but the bits and the strides, and lists each phase's taps.
 PlanAxis plan_axis(const Axis& source, bool transposed, bool merges_phases, Taps* taps) {
   PlanAxis axis{.input = source.input, .output = source.output, .kernel = source.kernel};
@@ -74,12 +69,13 @@ Sizes::Sizes(const Convolution& shape, int element_size)
   biases = shape.groups * products * columns * sizeof(float);
 }
 
-std::optional<PlanAndTaps> PlanAndTaps::of(const Call& call, int64_t x_pitch, int group_stride) {
+std::optional<PlanAndTaps> PlanAndTaps::of(const Call& call, const ChunkedInput& x) {
+  const Tensor& y = call.outputs[0];
   const auto& shape = call.geometry<Convolution>();
   const Sizes sizes(shape, size_of(call.type()));
-  if (!std::ranges::all_of(shape.window.axes, is_modest) || sizes.products > kMostProducts ||
-      sizes.packed_bytes() >= kMaxTunedOffset || call.outputs[0].stored_count() > UINT32_MAX ||
-      1.0 * shape.batch * shape.window.inputs * x_pitch > UINT32_MAX)
+  if (!shape.has_modest_axes() || sizes.products > kMostProducts ||
+      sizes.packed_bytes() >= kMaxTunedOffset || y.stored_count() > UINT32_MAX ||
+      1.0 * shape.batch * shape.window.inputs * x.pitch > UINT32_MAX)
     return std::nullopt;
 
   PlanAndTaps result{};
@@ -88,14 +84,17 @@ std::optional<PlanAndTaps> PlanAndTaps::of(const Call& call, int64_t x_pitch, in
   plan.groups = shape.groups;
   plan.in_channels = shape.in_channels;
   plan.out_channels = shape.out_channels;
-  plan.group_stride = group_stride;
+  plan.group_stride = x.group_stride;
   plan.chunks = sizes.chunks;
   plan.padded_outputs = sizes.padded_outputs;
   plan.phases = sizes.phases;
   plan.products = sizes.products;
   plan.columns = sizes.columns;
-  plan.input_sample_stride = x_pitch;
-  plan.output_sample_stride = call.outputs[0].pitch();
+  plan.input_sample_stride = x.pitch;
+  const Strides y_strides(y);
+  plan.output_sample_stride = y_strides.sample_step;
+  plan.output_channel_stride = y_strides.channel_step;
+  unsigned output_stride = y_strides.pixel_step;
   int64_t positions = shape.batch;
   for (int at = 0, shift_bits = 0, phase_bits = 0; at < plan.rank; ++at) {
     const Axis& source = shape.window.axes[kMaxAxes - 1 - at];
@@ -105,11 +104,11 @@ std::optional<PlanAndTaps> PlanAndTaps::of(const Call& call, int64_t x_pitch, in
     axis.first_shift_bit = shift_bits;
     axis.first_phase_bit = phase_bits;
     axis.input_stride = plan.input_sample_stride;
-    axis.output_stride = plan.output_sample_stride;
+    axis.output_stride = output_stride;
     shift_bits += axis.shifts;
     phase_bits += axis.phases.value;
     plan.input_sample_stride *= axis.input;
-    plan.output_sample_stride *= axis.output;
+    output_stride *= axis.output;
     positions *= axis.positions.value;
     if (shift_bits > kMaskBits || positions >= kMaxTunedOffset) return std::nullopt;
   }

@@ -1,5 +1,5 @@
-// A channels-last convolution or transposed convolution, of any rank, as matrix products whose rows
-// are gathered from x while they are multiplied:
+// A convolution or transposed convolution, of any rank, as matrix products whose rows are gathered
+// from a channels-last x while they are multiplied:
 //
 //   sums[position, column] = Σ x[position + shift(tap), channel] * weights[tap, channel, column]
 //
@@ -10,8 +10,7 @@
 
 #include <optional>
 
-#include "ops/common/cuda.cuh"
-#include "ops/convolution/convolution.h"
+#include "ops/convolution/chunked_input.cuh"
 
 namespace trt_plugins::gathered {
 
@@ -73,14 +72,14 @@ struct Plan {
   // From the last axis to the first.
   PlanAxis axes[kMaxAxes];
   int rank, positions, groups;
-  unsigned input_sample_stride, output_sample_stride;
+  unsigned input_sample_stride, output_sample_stride, output_channel_stride;
   // Per group: the channels in x, and those from one group to the next.
   int in_channels, group_stride, out_channels;
   int chunks, padded_outputs, phases, products, columns;
   // The steps of all products before each one.
   int first_step[kMostProducts + 1];
 
-  __device__ int steps(int product) const { return first_step[product + 1] - first_step[product]; }
+  HOST_DEVICE int steps(int product) const { return first_step[product + 1] - first_step[product]; }
   HOST_DEVICE int all_steps() const { return first_step[products]; }
 
   __device__ Masked input_of(int position) const {
@@ -123,9 +122,8 @@ struct PlanAndTaps {
   Plan plan;
   PhaseTaps taps;
 
-  // None if it has too many taps or phases, or would overflow. A pixel of x takes `x_pitch`
-  // elements, of which each group takes `group_stride`.
-  static std::optional<PlanAndTaps> of(const Call& call, int64_t x_pitch, int group_stride);
+  // None if it has too many taps or phases, or would overflow.
+  static std::optional<PlanAndTaps> of(const Call& call, const ChunkedInput& x);
 };
 
 }  // namespace trt_plugins::gathered

@@ -10,30 +10,54 @@ namespace trt_plugins::gathered {
 constexpr int kCopiers = kRows, kThreads = kMultipliers + kCopiers;
 constexpr int kLeastStages = 3, kMostStages = 8;
 
+struct Tiling {
+  Divisor column_tiles, products, row_tiles, groups;
+  // The depth is split if the tiles alone are too few for the GPU.
+  int splits, tiles;
+
+  Tiling(const Plan& plan, int columns, int split_count)
+      : column_tiles(ceil_div(plan.columns, columns)),
+        products(plan.products),
+        row_tiles(ceil_div(plan.positions, kRows)),
+        groups(plan.groups),
+        splits(split_count),
+        tiles(column_tiles.value * products.value * row_tiles.value * groups.value * splits) {}
+};
+
 template <class T>
 struct Problem {
   Plan plan;
   Packed packed;
   Epilogue epilogue;
-  Divisor column_tiles, products, row_tiles;
-  int tiles, stages;
+  Tiling tiling;
+  int stages;
   const T* x;
   T* y;
+  // Each split's sums: [split][group][product][row tile][8 columns][multiplying thread].
+  float4* partial_sums;
 };
 
 template <int kColumns>
 struct Tile {
-  int group, product, first_column, first_position;
+  int group, product, first_column, first_position, split;
+  // Among the steps of all products.
+  int first_step, steps;
 
-  template <class T>
-  __device__ Tile(const Problem<T>& problem, int number) {
-    first_column = take(number, problem.column_tiles) * kColumns;
+  __device__ Tile(const Plan& plan, const Tiling& tiling, int number) {
+    first_column = take(number, tiling.column_tiles) * kColumns;
     // Products differ in length, so they are rotated for each block to get some of each.
-    int rotated = take(number, problem.products);
+    int rotated = take(number, tiling.products);
     rotated += number;
-    product = take(rotated, problem.products);
-    first_position = take(number, problem.row_tiles) * kRows;
-    group = number;
+    product = take(rotated, tiling.products);
+    first_position = take(number, tiling.row_tiles) * kRows;
+    group = take(number, tiling.groups);
+    split = number;
+    first_step = plan.first_step[product];
+    steps = plan.steps(product);
+    if (tiling.splits == 1) return;
+    const int begin = steps * split / tiling.splits, end = steps * (split + 1) / tiling.splits;
+    first_step += begin;
+    steps = end - begin;
   }
 };
 
@@ -100,8 +124,7 @@ __device__ __forceinline__ void copy_tile(const Problem<T>& problem, const Tile<
   constexpr int kStepsAtOnce = kWarp / kStepChunks;
   const Plan& plan = problem.plan;
   const int copier = threadIdx.x % kCopiers, chunk = copier % kStepChunks, first_row = warp * kWarp;
-  const int first_chunk = plan.first_step[tile.product] * kStepChunks;
-  const int steps = plan.steps(tile.product);
+  const int first_chunk = tile.first_step * kStepChunks, steps = tile.steps;
   // A warp reads the table for a few steps at once, and that far ahead.
   const auto read_depths = [&](int step) {
     return problem.packed
@@ -110,8 +133,7 @@ __device__ __forceinline__ void copy_tile(const Problem<T>& problem, const Tile<
   Channels depths, next_depths = read_depths(0);
   const Line* weights =
       problem.packed.weights +
-      ((tile.group * plan.all_steps() + plan.first_step[tile.product]) * plan.columns +
-       tile.first_column);
+      ((tile.group * plan.all_steps() + tile.first_step) * plan.columns + tile.first_column);
 
   Masked own = plan.input_of(tile.first_position + copier), rows[kOwnRows];
   own.offset += tile.group * plan.group_stride;
@@ -180,12 +202,13 @@ __device__ __forceinline__ void multiply_tile(int steps, Ring<kColumns>& ring, S
 }
 
 template <class T>
-__device__ __forceinline__ void store_vector(T* to, uint4 vector, int count) {
-  if (count >= kPerVector<T> && is_aligned<kPerVector<T>>(to))
+__device__ __forceinline__ void store_vector(T* to, unsigned stride, uint4 vector, int count) {
+  const bool is_whole = stride == 1 && count >= kPerVector<T>;
+  if (is_whole && is_aligned<kPerVector<T>>(to))
     return __stcs(reinterpret_cast<uint4*>(to), vector);
   const auto elements = bits_as<std::array<T, kPerVector<T>>>(vector);
   if constexpr (sizeof(T) == 2) {
-    if (count >= kPerVector<T>) {
+    if (is_whole) {
       // Three aligned pairs, and the two elements that they leave.
       const int skip = !is_aligned<2>(to);
       unsigned* pairs = reinterpret_cast<unsigned*>(to + skip);
@@ -198,8 +221,8 @@ __device__ __forceinline__ void store_vector(T* to, uint4 vector, int count) {
     }
   }
 #pragma unroll
-  for (int c = 0; c < kPerVector<T>; ++c)
-    if (c < count) to[c] = elements[c];
+  for (int c = 0; c < kPerVector<T>; ++c, to += stride)
+    if (c < count) *to = elements[c];
 }
 
 template <class T, int kColumns>
@@ -241,8 +264,46 @@ __device__ __forceinline__ void store_tile(const Problem<T>& problem, const Tile
         values[c] = sums[at * kTilesPerVector<T> + c / 2].at(half, c % 2) + vector.biases[c];
       const uint4 results = pack_activated<T>(values, problem.epilogue);
       if (rows[half].allows(vector.channels.place))
-        store_vector(problem.y + (rows[half].offset + vector.channels.place.offset), results,
-                     vector.channels.count);
+        store_vector(problem.y + (rows[half].offset + vector.channels.place.offset),
+                     plan.output_channel_stride, results, vector.channels.count);
+    }
+  }
+}
+
+// Where this thread's first sums of a tile lie. The next ones are kMultipliers further on.
+template <class T, int kColumns>
+__device__ __forceinline__ float4* partial_sums_of(const Problem<T>& problem,
+                                                   const Tile<kColumns>& tile, int split) {
+  const Plan& plan = problem.plan;
+  const int product = (split * plan.groups + tile.group) * plan.products + tile.product;
+  const int row_tile = product * problem.tiling.row_tiles.value + tile.first_position / kRows;
+  const int sum_tile = (row_tile * plan.columns + tile.first_column) / kTileLines;
+  return problem.partial_sums + sum_tile * kMultipliers + threadIdx.x;
+}
+
+template <class T, int kColumns>
+__device__ __forceinline__ void store_partial_sums(const Problem<T>& problem,
+                                                   const Tile<kColumns>& tile,
+                                                   const Sums<kColumns>& sums) {
+  float4* to = partial_sums_of(problem, tile, tile.split);
+#pragma unroll
+  for (int at = 0; at < kColumns / kTileLines; ++at)
+    if (tile.first_column + at * kTileLines < problem.plan.columns)
+      to[at * kMultipliers] = bits_as<float4>(sums[at]);
+}
+
+// Adds the splits in order, so that results are the same in every run.
+template <class T, int kColumns>
+__device__ __forceinline__ void add_partial_sums(const Problem<T>& problem,
+                                                 const Tile<kColumns>& tile, Sums<kColumns>& sums) {
+#pragma unroll 4
+  for (int split = 0; split < problem.tiling.splits; ++split) {
+    const float4* from = partial_sums_of(problem, tile, split);
+#pragma unroll
+    for (int at = 0; at < kColumns / kTileLines; ++at) {
+      const auto partial = bits_as<SumTile>(__ldcg(from + at * kMultipliers));
+#pragma unroll
+      for (int cell = 0; cell < 4; ++cell) sums[at].cells[cell] += partial.cells[cell];
     }
   }
 }

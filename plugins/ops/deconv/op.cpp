@@ -56,9 +56,10 @@ std::vector<Op> describe() {
            .shape_rule = shape_rule,
            .geometry = geometry,
            .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma, &kFlatCuda,
-                                &kCudaDepthwiseWalk, &kCudaDepthwiseChannels, &kCudaOverlapAddMma,
-                                &kGatheredCuda, &kCudaTransposed, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma,
+                                &kGatheredRowsCuda, &kFlatCuda, &kCudaDepthwiseWalk,
+                                &kCudaDepthwiseChannels, &kCudaOverlapAddMma, &kGatheredCuda,
+                                &kFlatChannelsCuda, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::deconv
