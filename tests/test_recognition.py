@@ -122,12 +122,16 @@ def test_a_crop_before_the_region_is_kept(tmp_path):
     assert report.plugin_nodes == {"Correlation": 1}
 
 
+def shifted_to_the_left(a, b):
+    padded = torch.nn.functional.pad(b, (0, 3))
+    return spellings.volume(a, [padded[..., d : d + a.shape[3]] for d in range(4)])
+
+
 def test_a_crop_of_one_map_leaves_the_region(tmp_path):
     """Past 64 columns the maps differ in width, which the original allows and our node would not."""
 
     def cropped(a, b):
-        a, padded = a[..., :64], torch.nn.functional.pad(b, (0, 3))
-        return spellings.volume(a, [padded[..., d : d + a.shape[3]] for d in range(4)])
+        return shifted_to_the_left(a[..., :64], b)
 
     _, report = convert_and_compare(
         stock(cropped, tmp_path, feed(SIZES[0])), tmp_path, *map(feed, SIZES)
@@ -135,20 +139,31 @@ def test_a_crop_of_one_map_leaves_the_region(tmp_path):
     assert not report.plugin_nodes and len(report.kept) == 1
 
 
-def test_batches_that_may_broadcast_leave_the_region(tmp_path):
-    model = stock(
-        spellings.correlation_by_slices, tmp_path, feed(SIZES[0]), (AXES, AXES | {0: "m"})
-    )
-    inputs = feed(SIZES[0])
-    _, report = convert_and_compare(model, tmp_path, inputs | {"b": inputs["b"][:1]})
-    assert "give those axes one name" in report.kept[0]
+@pytest.mark.parametrize("name", ["correlation_by_slices", "carafe_by_einsum"])
+def test_one_sample_may_meet_a_batch(name, tmp_path):
+    inputs = feed(SIZES[0], CHANNELS_OF_B.get(name, 6))
+    model = stock(getattr(spellings, name), tmp_path, inputs, (AXES, AXES | {0: "m"}))
+    singles = [inputs | {key: inputs[key][:1]} for key in "ab"]
+    assert convert_and_compare(model, tmp_path, inputs, *singles)[1].plugin_nodes
+
+
+@pytest.mark.parametrize(
+    ("function", "is_found"), [(spellings.stereo_by_assignment, True), (shifted_to_the_left, False)]
+)
+def test_a_map_that_may_be_wider_than_the_other(function, is_found, tmp_path):
+    """The stereo loop never reads the spare columns. The other reads them where our node has zeros."""
+    model = stock(function, tmp_path, feed(SIZES[0]), (AXES, AXES | {3: "v"}))
+    wider = feed(SIZES[0]) | {"b": random(2, 6, 7, 13)}
+    _, report = convert_and_compare(model, tmp_path, feed(SIZES[0]), wider)
+    assert bool(report.plugin_nodes) == is_found
+    assert is_found or "give their axes the same names" in report.kept[0]
 
 
 def test_sizes_that_must_match_are_checked_by_the_node(tmp_path):
     axes = AXES, {0: "n", 2: "rows", 3: "columns"}
-    model = stock(spellings.correlation_by_slices, tmp_path, feed(SIZES[0]), axes)
+    model = stock(spellings.correlation_by_unfold, tmp_path, feed(SIZES[0]), axes)
     _, report = convert_and_compare(model, tmp_path, *map(feed, SIZES))
-    assert "refuses inputs whose sizes would only broadcast" in report.replaced[0]
+    assert "refuses inputs whose heights or widths do not match" in report.replaced[0]
     with pytest.raises(Exception, match="b has shape"):
         run(tmp_path / "target.onnx", a=random(1, 6, 4, 5), b=random(1, 6, 1, 5))
 
@@ -233,6 +248,26 @@ def test_inside_a_branch(stereo, tmp_path):
     graph.output.append(result)
     feeds = [feed(size) | {"flag": np.array(flag)} for size in SIZES for flag in (True, False)]
     assert convert_and_compare(model, tmp_path, *feeds)[1].plugin_nodes == {"Correlation": 1}
+
+
+def scripted_loop(left, right):
+    planes = torch.zeros_like(left)
+    for d in range(left.shape[1]):
+        planes[:, d, :, d:] = (left[:, :, :, d:] * right[:, :, :, : left.shape[3] - d]).mean(1)
+    return planes
+
+
+def four_diagonals(left, right):
+    scores = left.permute(0, 2, 3, 1) @ right.permute(0, 2, 1, 3)
+    return torch.cat([scores.diagonal(-d, 2, 3) for d in range(4)], 2)
+
+
+@pytest.mark.parametrize("function", [scripted_loop, four_diagonals])
+def test_control_flow_is_reported(function, tmp_path):
+    traceable = torch.jit.script(function) if function is scripted_loop else function
+    _, report = convert_and_compare(stock(traceable, tmp_path, feed(SIZES[0])), tmp_path)
+    (line,) = report.kept
+    assert "through a branch or a loop" in line
 
 
 def test_inside_a_local_function(stereo, tmp_path):

@@ -13,6 +13,7 @@ from trt_plugins.onnx.recognition import indexing, movement, polynomials, shape_
 from trt_plugins.onnx.recognition.cases import ALWAYS, Case, choice
 from trt_plugins.onnx.recognition.indexing import Indices
 from trt_plugins.onnx.recognition.operators import CASTS, attribute, maker_of, op_of
+from trt_plugins.onnx.recognition.pieces import unstretch
 from trt_plugins.onnx.recognition.polynomials import Expr, Polynomial
 from trt_plugins.onnx.recognition.refusals import Keep
 from trt_plugins.onnx.recognition.shape_rules import floor, not_understood
@@ -128,7 +129,7 @@ def _elementwise(sizes: "Sizes", node: ir.Node, index: Indices, case: Case) -> O
         found = [
             (inner, (*given, element))
             for outer, given in found
-            for piece in movement.unstretch(sizes, node, operand, index, outer)
+            for piece in unstretch(sizes, node, operand, index, outer)
             for inner, element in read(sizes, operand, piece.index, piece.case)
         ]
     return [

@@ -99,37 +99,49 @@ def _prove_outside(sides: Sequence[Side], case: Case) -> None:
         raise Keep("it has zeros, at some size, where our node would have the maps' values")
 
 
-def derive(
-    sizes: Sizes, region: Region, sources: Sequence[ir.Value], variables: Variables
-) -> Formula:
-    """The formula that the region seems to have. It is not proved yet."""
-    shapes = list(map(sizes.shape, sources))
-    extents = [size for shape in shapes for size in shape]
+def first_case(sizes: Sizes, sources: Sequence[ir.Value]) -> Case:
+    """All that is known at the start: neither source is empty."""
+    extents = [size for value in sources for size in sizes.shape(value)]
     atoms = [atom for size in extents for atom in polynomials.atoms_of(size)]
     case: Case | None = Case(settled=frozenset().union(*(atom.choices for atom in atoms)))
     for size in extents:
         case = case and case.assume(size - 1)
     if case is None:
         raise Unrelated
+    return case
+
+
+def trace(
+    sizes: Sizes, region: Region, sources: Sequence[ir.Value], variables: Variables
+) -> tuple[list[Index], list[Term]]:
+    """The digits of the result's index, and the terms of that element."""
+    case = first_case(sizes, sources)
     options = {shape for _, shape in case.resolve(*sizes.shape(region.result))}
     if len(options) != 1:
         raise Keep(OWN_SIZE)
     axes = [(("result", axis), size) for axis, size in enumerate(options.pop())]
     index = tuple(variables.index(*axis) for axis in axes)
     terms = Tracer(sizes, region, sources, variables).terms(index, case)
+    return [digit for axis in axes for digit in variables.digits(*axis)], terms
 
+
+def derive(
+    sizes: Sizes, region: Region, sources: Sequence[ir.Value], variables: Variables
+) -> Formula:
+    """The formula that the region seems to have. It is not proved yet."""
+    outer, terms = trace(sizes, region, sources, variables)
     full = [
         (term, term.reads[0], term.reads[1]) for term in terms if term.reads[0] and term.reads[1]
     ]
     if not full:
         raise Unrelated
     typical = full[0][0]
-    outer = [digit for axis in axes for digit in variables.digits(*axis)]
     summed = [
         x for at, size in enumerate(typical.summed) for x in variables.digits(("sum", at), size)
     ]
     sides = []
-    for at, (value, shape) in enumerate(zip(sources, shapes, strict=True)):
+    for at, value in enumerate(sources):
+        shape = sizes.shape(value)
         reads = [(term.case, pair[at]) for term, *pair in full]
         fitted = [
             _fit([(x, read.index[axis]) for x, read in reads], outer + summed)

@@ -12,6 +12,7 @@ from trt_plugins.onnx.recognition import elements, indexing, movement, polynomia
 from trt_plugins.onnx.recognition.cases import ALWAYS, Case
 from trt_plugins.onnx.recognition.indexing import AssumeEqual, Indices, SplitIndex
 from trt_plugins.onnx.recognition.operators import CASTS, RESHAPING, maker_of, op_of
+from trt_plugins.onnx.recognition.pieces import unstretch, unstretch_axes
 from trt_plugins.onnx.recognition.polynomials import Atom, Expr, Index
 from trt_plugins.onnx.recognition.refusals import Keep
 from trt_plugins.onnx.recognition.sizes import Sizes
@@ -161,7 +162,7 @@ class GridReader:
         self, node: ir.Node, operand: ir.Value, index: Indices, case: Case
     ) -> list[tuple[Case, Indices]]:
         try:
-            pieces = movement.unstretch(self._sizes, node, operand, index, case)
+            pieces = unstretch(self._sizes, node, operand, index, case)
             return [(piece.case, piece.index) for piece in pieces]
         except AssumeEqual:
             # As where a model repeats its offsets for a batch that it has worked out another way.
@@ -173,7 +174,7 @@ class GridReader:
             ):
                 raise
             self._batches.add(shape[0])
-            rest = movement.unstretch_axes(shape[1:], result[1:], (), index[1:], case)
+            rest = unstretch_axes(shape[1:], result[1:], (), index[1:], case)
             return [(inner, (self._sample, *at)) for inner, at in rest]
 
     def _column(self, value: ir.Value, index: Indices) -> Form:

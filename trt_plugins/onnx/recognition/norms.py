@@ -106,7 +106,11 @@ def read(sizes: Sizes, chain: list[ir.Node]) -> Norm:
     for node in chain[:-1]:
         if node.op_type in _REDUCTIONS:
             axes = list(reduced_axes(sizes, node))
-            if len(axes) != 1 or not attribute(node, "keepdims", 1):
+            if (
+                len(axes) != 1
+                or len(sizes.shape(node.outputs[0])) != rank
+                or not attribute(node, "keepdims", 1)
+            ):
                 raise not_understood(node)
             steps.append(_Step(node.op_type, (), ()))
         elif node.op_type != "Expand":

@@ -20,9 +20,10 @@ from trt_plugins.onnx.recognition import (
     regions,
     replacing,
 )
+from trt_plugins.onnx.recognition.assumptions import Assumptions
 from trt_plugins.onnx.recognition.indexing import AssumeEqual, SplitIndex
 from trt_plugins.onnx.recognition.operators import CASTS, REARRANGING, maker_of, op_of
-from trt_plugins.onnx.recognition.polynomials import Number, Polynomial
+from trt_plugins.onnx.recognition.polynomials import Number
 from trt_plugins.onnx.recognition.refusals import (
     OWN_SIZE,
     UNREADABLE,
@@ -115,26 +116,45 @@ class _Finder:
                     raise
 
     def report_loose_planes(self) -> None:
-        """Many shifted products that never meet in one value are a near miss too."""
+        """Shifted products that never meet in one value are a near miss too."""
         if any(flow.products.bit_count() >= FEWEST_TAPS for flow in self._flows.values()):
             return
-        planes = {
-            flow.products: value
+        # The last value of each plane, and the node at which it leaves what can be followed.
+        exits = {
+            value: user
             for value, flow in self._flows.items()
             if value.graph is not None
-            and (flow.has_window or maker_of(value).op_type == "ReduceSum")
-        }
-        users = [user for value in planes.values() for user in value.consumers()]
-        users = [
-            user
-            for user in users
+            and (flow.has_window or (flow.is_summed and self._is_elementwise(value)))
+            for user in value.consumers()
             if user.outputs[0] not in self._flows and not regions.only_measures(user)
-        ]
-        if len(planes) >= FEWEST_TAPS and users:
-            with self._attempt(users[-1]):
+        }
+        branching = [value for value, user in exits.items() if user.graph is not value.graph]
+        if len(branching) >= FEWEST_TAPS or any(map(self._is_sliced_by_a_loop, exits)):
+            with self._attempt(maker_of([*exits][-1])):
+                raise Keep("it runs through a branch or a loop")
+        elif len({self._flows[value].products for value in exits}) >= FEWEST_TAPS:
+            first, *_, last = exits.values()
+            with self._attempt(last):
                 raise Keep(
-                    f"{graphs.label(users[0])} takes in other data before the products are joined"
+                    f"{graphs.label(first)} takes in other data before the products are joined"
                 )
+
+    def _first_product(self, value: ir.Value) -> ir.Node:
+        members = self._flows[value].products
+        return self._products[(members & -members).bit_length() - 1]
+
+    def _is_elementwise(self, value: ir.Value) -> bool:
+        """Attention's heads are many products of one pair too, but by MatMul."""
+        return self._first_product(value).op_type == "Mul" or maker_of(value).op_type == "ReduceSum"
+
+    def _is_sliced_by_a_loop(self, value: ir.Value) -> bool:
+        """Whether a subgraph slices an outer map at a place that it computes, as a scripted loop does."""
+        operands = graphs.inputs_of(self._first_product(value))
+        makers = [self._structure.root(x)[0].producer() for x in operands]
+        return value.graph is not self._search.model.graph and any(
+            node and op_of(node) == "Slice" and len(self._search.fixed.data_inputs(node)) > 1
+            for node in makers
+        )
 
     def _replace_volumes(self, last: ir.Node, may_divide: bool) -> bool:
         """A few whole volumes of one pair may be joined or added."""
@@ -244,17 +264,6 @@ def _vagueness(reason: Keep) -> int:
     return kinds.index(type(reason))
 
 
-def _with_equal_sources(sizes: Sizes, sources: Sequence[ir.Value]) -> Sizes:
-    """A warped map has the size of its flow plus a grid, which is the other map's in all but name."""
-    for at in itertools.count():
-        free = [[x for x in sizes.shape(value) if isinstance(x, Polynomial)] for value in sources]
-        if len(free[0]) != len(free[1]) or at >= len(free[0]):
-            break
-        if free[0][at] != free[1][at] and sizes.equal_unless_stretched(free[0][at], free[1][at]):
-            sizes = sizes.assuming(free[0][at], free[1][at])
-    return sizes
-
-
 def _prove(sizes: Sizes, region: Region, sources: Sequence[ir.Value]) -> tuple[plans.Plan, Sizes]:
     """Raises Keep unless the region is one of our ops on these sources, at every size."""
     if _repeats_pixels(sizes, region, sources):
@@ -274,15 +283,19 @@ def _prove_by_digits(
     sizes: Sizes, region: Region, sources: Sequence[ir.Value]
 ) -> tuple[plans.Plan, Sizes]:
     """Starts again whenever an index must be split, or two sizes must be taken for equal."""
-    sizes, variables = _with_equal_sources(sizes, sources), Variables()
+    assumptions, variables = Assumptions(sizes, region, sources), Variables()
+    assumptions.match_stretched_sizes()
     for _ in range(_MOST_RESTARTS):
         try:
-            found = formula.derive(sizes, region, sources, variables)
-            plan = (carafe if carafe.resembles(found) else correlation).plan(found, sizes)
+            found = formula.derive(assumptions.sizes, region, sources, variables)
+            plan = (carafe if carafe.resembles(found) else correlation).plan(
+                found, assumptions.sizes
+            )
         except SplitIndex as request:
             variables.split(request.variable, request.factor)
         except AssumeEqual as request:
-            sizes, variables = sizes.assuming(*request.sizes), Variables()
+            assumptions.grant(request)
+            variables = Variables()
         except UNREADABLE as error:
             raise Keep(f"it could not be read ({error!r})") from None
         else:
@@ -290,8 +303,10 @@ def _prove_by_digits(
                 found.prove()
                 if needed := regions.other_use(region):
                     raise Keep(f"'{needed.name}', inside it, is needed elsewhere too")
-                plans.check_assumptions(plan, sizes)
+                assumptions.settle(plan, found, variables)
             except Keep as reason:
-                raise _Disproved(*reason.args) from None
-            return plan, sizes
+                # What is wrong with a padded source says less than what is wrong with its padding.
+                is_padded = any(op_of(value.producer()) == "Pad" for value in sources)
+                raise (WrongSources if is_padded else _Disproved)(*reason.args) from None
+            return plan, assumptions.sizes
     raise Keep(OWN_SIZE)

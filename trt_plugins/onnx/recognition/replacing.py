@@ -51,7 +51,7 @@ def _outside_measures(region: Region, result: ir.Value) -> list[ir.Node]:
 
 def _write_measure(node: ir.Node, plan: Plan, sizes: Sizes, builder: Builder) -> None:
     """Reads the same sizes off the plan's inputs."""
-    if node.op_type != "Shape":
+    if node.op_type != "Shape" or any(port.cropped or port.is_stretched for port in plan.inputs):
         raise shape_rules.not_understood(node)
     writer = Writer(builder)
     writer.known = [(builder.value(x), sizes.shape(x)) for x in plan.sources]
@@ -78,6 +78,6 @@ def carry_out(plan: Plan, region: Region, sizes: Sizes, search: Search) -> None:
             node.resize_inputs(0)
     line = f"the products up to {graphs.label(last)} by {plan.op}, {plan.description}: "
     line += "proved, and compared on random inputs" if was_compared else "proved"
-    if sizes.assumptions:
-        line += ". The node refuses inputs whose sizes would only broadcast"
+    if plan.refuses_broadcasts:
+        line += ". The node refuses inputs whose heights or widths do not match"
     search.report.replaced.append(line)

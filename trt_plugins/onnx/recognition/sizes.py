@@ -5,6 +5,7 @@ A file's own notes on inner shapes may be stale or too narrow, so they serve onl
 
 import ast
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -32,13 +33,15 @@ class Sizes:
 
     def __init__(self, model: ir.Model, fixed: FixedValues, budget: Budget) -> None:
         self.model, self.fixed, self.budget = model, fixed, budget
-        #: What `assuming` was given, each with the sizes in which it was said.
-        self.assumptions: list[tuple[Sizes, Expr]] = []
         self._shapes: dict[ir.Value, Shape | None] = {}
         self._remembered: dict[Hashable, Any] = {}
         self._variants: dict[Expr, Sizes] = {}
         self._symbols: dict[Hashable, Symbol] = {}
         self._members: dict[Expr, frozenset[Expr]] = {}
+
+    @functools.cached_property
+    def _is_static(self) -> bool:
+        return not any(None in graphs.sizes_of(value) for value in graphs.graph_inputs(self.model))
 
     def shape(self, value: ir.Value) -> Shape:
         """Raises Keep if not even the rank is known."""
@@ -77,24 +80,29 @@ class Sizes:
 
     def stretched(self, first: Expr, second: Expr) -> Expr:
         """The unknown size to which two unrelated sizes broadcast."""
-        members = self._members_of(first) | self._members_of(second)
+        members = self.members_of(first) | self.members_of(second)
         size = self._symbol(members, least=int(all(ALWAYS.proves(x - 1) for x in members)))
         self._members[size] = members
         return size
 
     def equal_unless_stretched(self, first: Expr, second: Expr) -> bool:
         """Whether the sizes differ only where broadcasting has stretched an axis of size 1."""
-        return bool(self._members_of(first) & self._members_of(second))
+        return bool(self.members_of(first) & self.members_of(second))
 
-    def _members_of(self, size: Expr) -> frozenset[Expr]:
+    def members_of(self, size: Expr) -> frozenset[Expr]:
+        """The sizes that were broadcast to this one, or else the size itself."""
         return self._members.get(size, frozenset([size]))
 
     def assuming(self, first: Expr, second: Expr) -> "Sizes":
         """The sizes where two expressions are equal. The caller must have that checked at run time."""
         difference = first - second
         if difference not in self._variants:
-            self._variants[difference] = _AssumedSizes(self, difference)
+            self._variants[difference] = self.replacing(dict([_solve(difference)]))
         return self._variants[difference]
+
+    def replacing(self, values: dict[Atom, Expr]) -> "Sizes":
+        """The sizes with these atoms replaced, all at once."""
+        return _ReplacedSizes(self, values)
 
     def inherit(self, old: ir.Value, new: ir.Value) -> None:
         """Gives a replacement the shape that is known of the value before it."""
@@ -141,9 +149,11 @@ class Sizes:
         if value.shape is None:
             return None
         is_input = value.is_graph_input() and value.graph is self.model.graph
+        # A file that was made dynamic by hand keeps its old notes, of which the channels still hold.
+        is_trusted = value.is_graph_input() or self._is_static
         sizes: list[Expr] = []
         for axis, size in enumerate(graphs.sizes_of(value)):
-            if size is not None:
+            if size is not None and (is_trusted or axis == 1):
                 sizes.append(size)
             elif is_input and graphs.have_same_sizes(value, value, slice(axis, axis + 1)):
                 sizes.append(self._named(str(value.shape[axis])))
@@ -175,14 +185,13 @@ class Sizes:
         return self._symbol(name, is_input=True, least=1)
 
 
-class _AssumedSizes(Sizes):
-    """Other sizes, with one atom replaced wherever it occurs."""
+class _ReplacedSizes(Sizes):
+    """Other sizes, with some atoms replaced wherever they occur."""
 
-    def __init__(self, before: Sizes, difference: Expr) -> None:
+    def __init__(self, before: Sizes, values: dict[Atom, Expr]) -> None:
         super().__init__(before.model, before.fixed, before.budget)
-        self.assumptions = [*before.assumptions, (before, difference)]
         self._before, self._symbols, self._members = before, before._symbols, before._members
-        self._values = dict([_solve(difference)])
+        self._values = dict(values)
 
     def _infer(self, wanted: ir.Value) -> None:
         self._store(wanted, list(map(self._rewritten, self._before.shape(wanted))))

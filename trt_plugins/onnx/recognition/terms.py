@@ -16,7 +16,6 @@ from trt_plugins.onnx import graphs
 from trt_plugins.onnx.recognition import elements, indexing, movement, norms, shape_rules
 from trt_plugins.onnx.recognition.cases import Case
 from trt_plugins.onnx.recognition.indexing import Indices
-from trt_plugins.onnx.recognition.movement import Piece
 from trt_plugins.onnx.recognition.operators import (
     ACTIVATIONS,
     CASTS,
@@ -27,6 +26,7 @@ from trt_plugins.onnx.recognition.operators import (
     pattern_weights,
     sums_by_convolution,
 )
+from trt_plugins.onnx.recognition.pieces import Piece, inside_or_zero, unstretch, unstretch_axes
 from trt_plugins.onnx.recognition.polynomials import Expr, Index, Number, Polynomial, exact_ratio
 from trt_plugins.onnx.recognition.refusals import OWN_SIZE, Keep
 from trt_plugins.onnx.recognition.regions import Region
@@ -195,7 +195,7 @@ class Tracer:
         found = []
         options = [
             (innermost, number)
-            for piece in movement.unstretch(self._sizes, node, scale, index, case)
+            for piece in unstretch(self._sizes, node, scale, index, case)
             for outer, element in elements.read(self._sizes, scale, piece.index, piece.case)
             for inner, (plain,) in outer.resolve(element)
             for innermost, number in (
@@ -216,9 +216,7 @@ class Tracer:
                 raise Keep(
                     f"the factor in {graphs.label(node)} depends on the sizes, or is infinite"
                 )
-            found += [
-                (scaled, x) for x in movement.unstretch(self._sizes, node, data, index, inner)
-            ]
+            found += [(scaled, x) for x in unstretch(self._sizes, node, data, index, inner)]
         return found
 
     def _reduction(
@@ -247,7 +245,7 @@ class Tracer:
         if list(shape_rules.reduced_axes(self._sizes, node)) != [len(shape) - 2]:
             return []
         place = *index[: len(shape) - 2], index[-1] - offset, index[-1]
-        pieces = movement.inside_or_zero(self._sizes, matrices, place, [len(shape) - 2], case)
+        pieces = inside_or_zero(self._sizes, matrices, place, [len(shape) - 2], case)
         return [(term, piece) for piece in pieces]
 
     def _addition(
@@ -267,7 +265,7 @@ class Tracer:
         return [
             (term, piece)
             for inner, number in indexing.all_values(at, case)
-            for piece in movement.unstretch(self._sizes, node, operands[int(number)], index, inner)
+            for piece in unstretch(self._sizes, node, operands[int(number)], index, inner)
         ]
 
     def _window(
@@ -292,7 +290,7 @@ class Tracer:
         return [
             (term, piece)
             for inner, channel in channels
-            for piece in movement.inside_or_zero(
+            for piece in inside_or_zero(
                 self._sizes, source, (index[0], channel, *pixel), range(2, len(index)), inner
             )
         ]
@@ -336,12 +334,12 @@ class Tracer:
     ) -> list[Piece]:
         if node.op_type in ("Mul", "Abs"):
             maker = node if node.op_type == "Mul" else maker_of(graphs.inputs_of(node)[0])
-            return movement.unstretch(self._sizes, maker, operand, index, case)
+            return unstretch(self._sizes, maker, operand, index, case)
         at, operands = node.inputs.index(operand), shape_rules.equation(self._sizes, node)[0]
         whole = shape_rules.letter_sizes(self._sizes, node)
         other_shape = self._sizes.shape(graphs.inputs_of(node)[1 - at])
         other = dict(zip(operands[1 - at], other_shape, strict=True))
-        found = movement.unstretch_axes(
+        found = unstretch_axes(
             self._sizes.shape(operand),
             [whole[letter] for letter in operands[at]],
             [other.get(letter, 1) for letter in operands[at]],
@@ -364,13 +362,15 @@ class Tracer:
                 if normalised and not normalised.norm.keeps_zeros():
                     raise Keep("it divides the border's zeros by their norm of zero")
                 yield replace(term, case=case), None
+            elif value.producer() is None:
+                raise Keep("it rearranges its data in a way that is not understood")
             elif not normalised and (chain := norms.chain_of(maker_of(value), self._sizes.fixed)):
                 norm = self._sizes.remember(
                     ("norm", value), functools.partial(norms.read, self._sizes, chain)
                 )
                 vectors = graphs.inputs_of(chain[-1])[0]
                 length = self._sizes.shape(vectors)[norm.axis]
-                for piece in movement.unstretch(self._sizes, chain[-1], vectors, index, case):
+                for piece in unstretch(self._sizes, chain[-1], vectors, index, case):
                     along, *others = (
                         set(indexing.variables_of(x))
                         for x in (
