@@ -163,7 +163,7 @@ def test_sizes_that_must_match_are_checked_by_the_node(tmp_path):
     axes = AXES, {0: "n", 2: "rows", 3: "columns"}
     model = stock(spellings.correlation_by_unfold, tmp_path, feed(SIZES[0]), axes)
     _, report = convert_and_compare(model, tmp_path, *map(feed, SIZES))
-    assert "refuses inputs whose heights or widths do not match" in report.replaced[0]
+    assert "refuses inputs whose sizes do not match" in report.replaced[0]
     with pytest.raises(Exception, match="b has shape"):
         run(tmp_path / "target.onnx", a=random(1, 6, 4, 5), b=random(1, 6, 1, 5))
 

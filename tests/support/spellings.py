@@ -304,7 +304,17 @@ LOOK_ALIKES = {
     ),
     "divided by data": (
         lambda a, b: volume(a, shifted(b, 1), after=lambda plane: plane / a[:, 0]),
-        "takes in other data",
+        "meet Div .* before they are joined",
+    ),
+    "both maps shifted": (
+        lambda a, b: volume(1, map(torch.mul, shifted(a, 1), shifted(b, 1)[::-1]), lambda _, x: x),
+        "do not form rows and columns",
+    ),
+    "a pool that may overhang": (
+        lambda a, b: volume(
+            a, shifted(b, 1), after=lambda plane: functional.avg_pool2d(plane[:, None], 2)
+        ),
+        "smaller than the window",
     ),
     "a shift that grows": (_with_a_shift_that_grows, "not evenly spaced"),
     "a shared product": (_with_a_shared_product, "needed elsewhere"),

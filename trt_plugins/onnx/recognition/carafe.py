@@ -27,8 +27,14 @@ def _tap_axes(side: Side, summed: list[Index]) -> list[int]:
 
 
 def resembles(formula: Formula) -> bool:
-    """Whether a window slides over one source only."""
-    return sorted(bool(_tap_axes(side, formula.summed)) for side in formula.sides) == [False, True]
+    """Whether a window slides over one source only, around pixels that the other has too."""
+    masks, features = sorted(formula.sides, key=lambda side: len(_tap_axes(side, formula.summed)))
+    sliding = [
+        set(indexing.variables_of(features.index[at])) for at in _tap_axes(features, formula.summed)
+    ]
+    return not _tap_axes(masks, formula.summed) and any(
+        len(x) > 1 and x <= masks.variables for x in sliding
+    )
 
 
 def _spatial_axis(

@@ -73,6 +73,9 @@ def _spatial_axis(formula: Formula, a: Side, b: Side, axis: int) -> tuple[_Axis,
     output = [x for x in variables if x not in shift + tap]
     if max(map(len, (shift, tap, output))) > 1:
         raise WrongSources(_NOT_A_LATTICE)
+    # A sum along a whole axis would fit as one huge window, which our kernels are slow at.
+    if tap and not output and size != 1:
+        raise WrongSources("it sums along a whole row or column")
     shared = set(output + tap)
     twins = [
         at for at, x in enumerate(a.index) if shared and set(indexing.variables_of(x)) == shared
@@ -121,6 +124,12 @@ def _untiled(side: Side) -> list[int]:
     return [
         at for at, index in enumerate(side.index) if layouts.tiling(index, side.shape[at]) is None
     ]
+
+
+def _windows(side: Side) -> set[Expr]:
+    """The indices in which one variable slides along another."""
+    indices = (side.index[at] for at in _untiled(side))
+    return {index for index in indices if len(indexing.variables_of(index)) > 1}
 
 
 def _digits(side: Side, spatial: dict[int | None, _Axis]) -> list[list[Index]]:
@@ -204,7 +213,7 @@ def plan(formula: Formula, sizes: Sizes) -> Plan:
         if at in _untiled(b) or strided & set(indexing.variables_of(index))
     ]
     if not shifts or not shifts <= {x for at in moving for x in indexing.variables_of(b.index[at])}:
-        raise Unrelated
+        raise WrongSources(_NOT_A_LATTICE) if _windows(a) != _windows(b) else Unrelated
     if len(moving) > 2 or a.variables - b.variables or shifts & set(formula.summed):
         raise WrongSources(_NOT_A_LATTICE)
     if b.variables != {*formula.outer, *formula.summed}:

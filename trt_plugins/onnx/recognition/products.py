@@ -1,9 +1,7 @@
 """The finder of CARAFE and correlation, which are both sums of products of two tensors."""
 
-import contextlib
 import itertools
 import math
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
@@ -11,22 +9,14 @@ import onnx_ir as ir
 
 from trt_plugins.onnx import graphs
 from trt_plugins.onnx.recognition import (
-    carafe,
-    correlation,
-    formula,
-    indexing,
     plans,
-    polynomials,
+    proving,
     regions,
     replacing,
 )
-from trt_plugins.onnx.recognition.assumptions import Assumptions
-from trt_plugins.onnx.recognition.indexing import AssumeEqual, SplitIndex
 from trt_plugins.onnx.recognition.operators import CASTS, REARRANGING, maker_of, op_of
-from trt_plugins.onnx.recognition.polynomials import Number
 from trt_plugins.onnx.recognition.refusals import (
-    OWN_SIZE,
-    UNREADABLE,
+    Disproved,
     Keep,
     Unrelated,
     WrongSources,
@@ -34,14 +24,9 @@ from trt_plugins.onnx.recognition.refusals import (
 from trt_plugins.onnx.recognition.regions import FEWEST_TAPS, Flow, Region, Structure
 from trt_plugins.onnx.recognition.search import Search
 from trt_plugins.onnx.recognition.sizes import Sizes
-from trt_plugins.onnx.recognition.terms import Variables
 
-_MOST_RESULTS, _MOST_RESTARTS, _MOST_VOLUMES = 3, 16, 4
-_LARGE_SIZE = 4096
-
-
-class _Disproved(Keep):
-    """The region has our op's form, but not its values. Other sources would not change that."""
+# How many values are tried as a region's result, and how many volumes of one pair may be joined.
+_MOST_RESULTS, _MOST_VOLUMES = 3, 4
 
 
 def find(search: Search) -> None:
@@ -126,7 +111,7 @@ class _Finder:
             if value.graph is not None
             and (flow.has_window or (flow.is_summed and self._is_elementwise(value)))
             for user in value.consumers()
-            if user.outputs[0] not in self._flows and not regions.only_measures(user)
+            if self._flows.keys().isdisjoint(user.outputs) and not regions.only_measures(user)
         }
         branching = [value for value, user in exits.items() if user.graph is not value.graph]
         if len(branching) >= FEWEST_TAPS or any(map(self._is_sliced_by_a_loop, exits)):
@@ -135,9 +120,7 @@ class _Finder:
         elif len({self._flows[value].products for value in exits}) >= FEWEST_TAPS:
             first, *_, last = exits.values()
             with self._attempt(last):
-                raise Keep(
-                    f"{graphs.label(first)} takes in other data before the products are joined"
-                )
+                raise Keep(f"its products meet {graphs.label(first)} before they are joined")
 
     def _first_product(self, value: ir.Value) -> ir.Node:
         members = self._flows[value].products
@@ -164,23 +147,31 @@ class _Finder:
         if last.op_type == "Concat" and may_divide and count == len(last.inputs):
             for lengths in _divisions(count):
                 with self._structure.divided(last, lengths, self._flows):
-                    if self._replace_inputs(last, only_all=True):
-                        return True
+                    if self._are_inputs_ours(last):
+                        return self._replace_inputs(last)
         return False
 
-    def _replace_inputs(self, last: ir.Node, only_all: bool = False) -> bool:
-        sets = [self._flows[part].products for part in self._search.fixed.data_inputs(last)]
+    def _input_sets(self, last: ir.Node) -> list[int]:
+        return [self._flows[part].products for part in self._search.fixed.data_inputs(last)]
+
+    def _are_inputs_ours(self, last: ir.Node) -> bool:
         try:
-            for members in sets * only_all:
+            for members in self._input_sets(last):
                 self._plan(self._ends(members, last))
         except Keep:
             return False
-        replaced = False
-        for members in sets:
-            with contextlib.suppress(Keep):
+        return True
+
+    def _replace_inputs(self, last: ir.Node) -> bool:
+        """Whether some were replaced, and none of the others is a near miss."""
+        has_replaced = has_missed = False
+        for members in self._input_sets(last):
+            try:
                 self._replace(self._ends(members, last))
-                replaced = True
-        return replaced
+                has_replaced = True
+            except Keep as reason:
+                has_missed |= not isinstance(reason, Unrelated)
+        return has_replaced and not has_missed
 
     def _regions(self, ends: list[ir.Value]) -> list[Region]:
         """The smallest few. Those that are needed only for their results, if there are any."""
@@ -219,11 +210,11 @@ class _Finder:
             )
             for (_, first), (_, second) in pairs:
                 try:
-                    plan, sizes = _prove(self._search.sizes, region, (first, second))
+                    plan, sizes = proving.prove(self._search.sizes, region, (first, second))
                     return plan, region, sizes
                 except Keep as reason:
                     reasons.append(reason)
-                if isinstance(reasons[-1], _Disproved):
+                if isinstance(reasons[-1], Disproved):
                     break
         raise min(reasons, key=_vagueness, default=Unrelated())
 
@@ -238,20 +229,6 @@ def _divisions(count: int) -> list[list[int]]:
     return [lengths for lengths in equal + unequal if min(lengths) >= FEWEST_TAPS]
 
 
-def _repeats_pixels(sizes: Sizes, region: Region, sources: Sequence[ir.Value]) -> bool:
-    """Whether a pixel may be used at several shifts. Attention's windows only tile their map."""
-    if len(region.products) > 1:
-        return True
-
-    def count(value: ir.Value) -> Number:
-        return polynomials.evaluate(indexing.count(sizes.shape(value)), lambda _: _LARGE_SIZE)
-
-    (operands,) = region.products.values()
-    return any(
-        2 * count(x) > 3 * count(source) for x, source in zip(operands, sources, strict=True)
-    )
-
-
 def _adds_nothing(node: ir.Node) -> bool:
     """Whether the node's result is one of our ops only if its input is."""
     if node.op_type in ("Mul", "Div"):
@@ -260,53 +237,5 @@ def _adds_nothing(node: ir.Node) -> bool:
 
 
 def _vagueness(reason: Keep) -> int:
-    kinds = (_Disproved, Keep, WrongSources, Unrelated)
+    kinds = (Disproved, Keep, WrongSources, Unrelated)
     return kinds.index(type(reason))
-
-
-def _prove(sizes: Sizes, region: Region, sources: Sequence[ir.Value]) -> tuple[plans.Plan, Sizes]:
-    """Raises Keep unless the region is one of our ops on these sources, at every size."""
-    if _repeats_pixels(sizes, region, sources):
-        return _prove_by_digits(sizes, region, sources)
-    # A band may be cut from the products of all pairs. It is a near miss only if it has our form.
-    if any(regions.is_window(node) and node.op_type != "Concat" for node in region.nodes):
-        try:
-            return _prove_by_digits(sizes, region, sources)
-        except _Disproved:
-            raise
-        except Keep:
-            pass
-    raise Unrelated
-
-
-def _prove_by_digits(
-    sizes: Sizes, region: Region, sources: Sequence[ir.Value]
-) -> tuple[plans.Plan, Sizes]:
-    """Starts again whenever an index must be split, or two sizes must be taken for equal."""
-    assumptions, variables = Assumptions(sizes, region, sources), Variables()
-    assumptions.match_stretched_sizes()
-    for _ in range(_MOST_RESTARTS):
-        try:
-            found = formula.derive(assumptions.sizes, region, sources, variables)
-            plan = (carafe if carafe.resembles(found) else correlation).plan(
-                found, assumptions.sizes
-            )
-        except SplitIndex as request:
-            variables.split(request.variable, request.factor)
-        except AssumeEqual as request:
-            assumptions.grant(request)
-            variables = Variables()
-        except UNREADABLE as error:
-            raise Keep(f"it could not be read ({error!r})") from None
-        else:
-            try:
-                found.prove()
-                if needed := regions.other_use(region):
-                    raise Keep(f"'{needed.name}', inside it, is needed elsewhere too")
-                assumptions.settle(plan, found, variables)
-            except Keep as reason:
-                # What is wrong with a padded source says less than what is wrong with its padding.
-                is_padded = any(op_of(value.producer()) == "Pad" for value in sources)
-                raise (WrongSources if is_padded else _Disproved)(*reason.args) from None
-            return plan, assumptions.sizes
-    raise Keep(OWN_SIZE)

@@ -11,6 +11,10 @@ class Keep(Exception):
     """The region stays, and the report gives this reason."""
 
 
+class Disproved(Keep):
+    """The region has our op's form, but not its values. Other sources would not change that."""
+
+
 class WrongSources(Keep):
     """The region is not our op of these two tensors. It may still be that of earlier ones."""
 

@@ -79,5 +79,5 @@ def carry_out(plan: Plan, region: Region, sizes: Sizes, search: Search) -> None:
     line = f"the products up to {graphs.label(last)} by {plan.op}, {plan.description}: "
     line += "proved, and compared on random inputs" if was_compared else "proved"
     if plan.refuses_broadcasts:
-        line += ". The node refuses inputs whose heights or widths do not match"
+        line += ". The node refuses inputs whose sizes do not match"
     search.report.replaced.append(line)

@@ -283,6 +283,11 @@ class Tracer:
             term = _divided(term, indexing.count([window.taps for window in windows]))
         else:
             raise Keep(f"{graphs.label(node)} leaves the border out of its mean")
+        # ONNX Runtime gives a result for a map that is smaller than the pool, and our node does not.
+        for window, size in zip(windows, self._sizes.shape(source)[2:], strict=True):
+            spare = size + window.before + window.after - window.span
+            if weights is None and not all(fits for _, fits in case.ask(spare)):
+                raise Keep(f"a map may be smaller than the window of {graphs.label(node)}")
         pixel = []
         for window, place in zip(windows, index[2:], strict=True):
             term, tap = self._summing(term, window.taps, case)
