@@ -265,6 +265,16 @@ def test_warp_is_no_near_miss(is_dynamic, tmp_path):
     assert (report.plugin_nodes, report.kept) == ({}, [])
 
 
+def test_warp_by_a_resized_flow_is_no_near_miss(tmp_path):
+    def warp(a, b):
+        motion = functional.interpolate(b[:, :2], (4, 6), mode="bilinear")
+        return functional.grid_sample(a, motion.permute(0, 2, 3, 1), align_corners=False)
+
+    path = stock_file(warp, tmp_path / "model.onnx", True)
+    report = trt_plugins.convert(path, path)
+    assert (report.plugin_nodes, report.kept) == ({}, [])
+
+
 @either_size
 def test_default_exporter(is_dynamic, tmp_path):
     def three(a, b):

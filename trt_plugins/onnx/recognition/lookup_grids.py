@@ -90,7 +90,9 @@ def _prove(sizes: Sizes, node: ir.Node) -> Window:
                 for coordinate, axis in enumerate(_AXES)
             }
         except AssumeEqual:
-            raise Keep("its grid combines sizes that the file does not show to be equal") from None
+            raise NotLinear("its grid combines sizes that are not shown to be equal") from None
+        except Keep as reason:
+            raise NotLinear(*reason.args) from None
         except SplitIndex as split:
             whole = split.variable
             high = polynomials.index(polynomials.quotient(whole.size, split.factor))

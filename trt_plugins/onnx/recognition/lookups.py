@@ -103,7 +103,7 @@ class _Finder:
         points = indexing.count(sides)
         if len(sides) != 2 or not isinstance(points, int) or not 1 < points <= _MOST_POINTS:
             raise Unrelated
-        if isinstance(batch, int) and batch < _FEWEST_SAMPLES:
+        if any(isinstance(size, int) and size < _FEWEST_SAMPLES for size in (batch, volume[0])):
             raise Unrelated
         try:
             window = lookup_grids.window_of(sizes, node)
