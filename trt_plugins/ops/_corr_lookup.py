@@ -51,8 +51,16 @@ def corr_pyramid(
     """
     levels = [in_format(fmap2, memory_format, fmap2)]
     for _ in range(num_levels - 1):
-        levels.append(functional.avg_pool2d(levels[-1], (1 if along_x else 2, 2)))
+        levels.append(_halved(levels[-1], along_x))
     return levels
+
+
+def _halved(x: Tensor, along_x: bool) -> Tensor:
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if not along_x or is_traced or not x.is_cuda or x.shape[3] < 2:
+        return functional.avg_pool2d(x, (1 if along_x else 2, 2))
+    # PyTorch's pooling kernel is slow for so small a window.
+    return torch.add(x[..., :-1:2] * 0.5, x[..., 1::2], alpha=0.5)
 
 
 def corr_lookup(

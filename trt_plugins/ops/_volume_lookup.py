@@ -54,6 +54,9 @@ def all_pairs(fmap1: Tensor, levels: Sequence[Tensor], along_x: bool) -> list[Te
     if along_x:
         rows = scaled.permute(0, 2, 3, 1)
         return [(rows @ level.transpose(1, 2)).unsqueeze(3) for level in levels]
+    if scaled.dtype == torch.float32:
+        # Without tensor cores, cuBLAS takes a fifth longer over channels-last maps.
+        scaled, levels = scaled.contiguous(), [level.contiguous() for level in levels]
     pixels = scaled.flatten(2).transpose(1, 2)
     return [
         (pixels @ level.flatten(2)).view(batch, height, width, *level.shape[2:]) for level in levels

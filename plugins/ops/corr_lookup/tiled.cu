@@ -1,6 +1,11 @@
 // Neighbouring pixels look at nearly the same window. So a warp takes a small tile of pixels, and
 // walks the box around their windows in one level. The products at integer positions go into a
 // table per pixel, which is blended once. Pixels far from the others are handled in further rounds.
+//
+// On CUDA cores, the needed multiply-adds are 63% of the instructions, and 64% of the issue slots
+// are used. Blocks of 1x2, 1x3, 1x4 or 4x1 tiles were no faster, and three blocks per
+// multiprocessor with more registers were 3 to 10% slower. Row-major maps cost a tenth more, all of
+// it for the copy.
 #include "ops/corr_lookup/walks.cuh"
 
 namespace trt_plugins::corr_lookup {

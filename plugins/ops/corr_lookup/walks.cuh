@@ -170,6 +170,9 @@ struct OnTensorCores {
   // positions of kTiles are fetched together.
   static constexpr int kSteps = 8, kTiles = 2;
 
+  // Of a tile's 16 rows, the one that the lane holds in this half.
+  static __device__ int pixel_of(int half) { return half * kTileLines + own_line(); }
+
   static __device__ __forceinline__ void walk(const Search& search) {
     const int chunks = search.maps.pixel_bytes / sizeof(uint4), count = search.count();
     const unsigned inverse = search.inverse();
@@ -177,7 +180,7 @@ struct OnTensorCores {
     int places[2], downs[2], acrosses[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int owner = (half * kTileLines + own_line()) * kGroup;
+      const int owner = pixel_of(half) * kGroup;
       places[half] = __shfl_sync(kWholeWarp, search.place, owner);
       downs[half] = __shfl_sync(kWholeWarp, search.down, owner);
       acrosses[half] = __shfl_sync(kWholeWarp, search.across, owner);
@@ -227,7 +230,7 @@ struct OnTensorCores {
             for (int half = 0; half < 2; ++half)
               if (const int cell = search.cell(row + downs[half], column + acrosses[half]);
                   number < count && cell >= 0)
-                search.tables[(half * kTileLines + own_line()) * search.table_shape.size + cell] +=
+                search.tables[pixel_of(half) * search.table_shape.size + cell] +=
                     sums[0].at(half, which) + sums[1].at(half, which);
           }
         }
