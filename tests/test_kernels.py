@@ -30,6 +30,7 @@ CASES_OF = {
 # In elements. These kernels leave other addresses to the next one.
 ALIGNMENTS = {
     "pixels": 2,
+    "depthwise": 8,
     "mma": 8,
     "vectors_mma": 8,
     "lattice_sliding": 8,
@@ -37,6 +38,7 @@ ALIGNMENTS = {
     "gathered_mma": 8,
     "shift_add_channels_mma": 8,
     "overlap_add_mma": 8,
+    "few_outputs_channels_mma": 8,
 }
 SELECTING = ("RoiMaxPool", "CornerPool", "UnpoolND")
 LAYOUTS = {
@@ -149,6 +151,7 @@ def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
         ("Deconv", "flat"),
         ("Deconv", "blocks_mma"),
         ("Deconv", "few_outputs_mma"),
+        ("Deconv", "few_outputs_channels_mma"),
         ("Deconv", "overlap_add_mma"),
         ("Deconv", "gathered_mma"),
         ("ConvND", "flat"),

@@ -224,8 +224,11 @@ def conv_transpose(draw):
         sizes = [
             draw.size([900, 45, 11][axes - 1], least=[300, 17, 7][axes - 1]) for _ in range(axes)
         ]
-        if draw.random() < 0.4:
-            sizes[-1], output_padding = sizes[-1] // 4 * 4, [0] * axes
+        if draw.random() < (0.7 if channels == (1, 1) else 0.4):
+            sizes[-1] = sizes[-1] // 4 * 4
+            output_padding = [
+                (size - step) % 2 * (step > 1) for size, step in zip(kernel, stride, strict=True)
+            ]
         layer = draw.random()
         if layer < 0.15:
             # A U-Net's.
@@ -234,7 +237,12 @@ def conv_transpose(draw):
             sizes[-1], channels = sizes[-1] // 4 * 4, (draw.size(70), 2 * draw.size(20, least=4))
         elif layer < 0.3:
             # A network's last.
-            groups, channels = 1, (draw.size(70), draw.size(3))
+            groups, channels = 1, (draw.choice([draw.size(70), 8 * draw.size(9)]), draw.size(3))
+        elif layer < 0.7 and axes == 1:
+            # An inverse STFT.
+            stride, dilation, sizes = [draw.randint(33, 140)], [1], [draw.size(20, least=4)]
+            kernel, padding = [draw.choice([4 * stride[0], 150])], [draw.randint(0, 100)]
+            channels = draw.choice([(1, 1), (draw.size(150), draw.size(2))])
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     options["output_padding"] = output_padding or [draw.randrange(step) for step in stride]
     activation = draw.choice([None, "relu", "relu6"])
@@ -383,7 +391,14 @@ def _pool(draw, function, **options):
         draw.random() < 0.5,
         draw.random() < 0.3 and not draw.tiny,
     )
-    if draw.usual:
+    if draw.usual and len(kernel) == 2:
+        # A large window.
+        kernel = draw.ints(2, 6, 9)
+        sizes = [
+            step * size + draw.randint(0, 30)
+            for size, step in zip(kernel, window["dilation"], strict=True)
+        ]
+    elif draw.usual:
         sizes, kernel = [draw.size(23, least=2), draw.size(45, least=2)], [2, 2]
         window |= {
             "stride": kernel,

@@ -7,7 +7,8 @@ namespace trt_plugins::deconv {
 template <class T>
 using Plain = PlainConvolution<T, true>;
 
-extern const Kernel kCudaDepthwise, kCudaBlocksMma, kCudaFewOutputsMma, kCudaDepthwiseWalk,
-    kCudaDepthwiseChannels, kCudaOverlapAddMma, kCudaPlain;
+extern const Kernel kCpuLongStride, kCudaDepthwise, kCudaDepthwiseTiles, kCudaBlocksMma,
+    kCudaFewOutputsMma, kCudaDepthwiseWalk, kCudaDepthwiseChannels, kCudaDepthwiseTransposed,
+    kCudaOverlapAddMma, kCudaFewOutputsChannelsMma, kCudaPlain;
 
 }  // namespace trt_plugins::deconv

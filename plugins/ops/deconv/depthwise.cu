@@ -1,5 +1,6 @@
 // Depthwise upsampling is bound by its stores. A thread computes a few rows of one 16-byte vector
 // of outputs from inputs that it loads itself; with the geometry fixed, every index is a constant.
+// That makes it twice as fast as depthwise_tiles.cu, but only on rows of whole vectors.
 #include "ops/convolution/activated.cuh"
 #include "ops/deconv/deconv.h"
 
@@ -40,9 +41,8 @@ bool with_square(const Window& window, Body body) {
          attempt(Square<2, 2, 0>{}) || attempt(Square<8, 4, 2>{});
 }
 
-// With kAligned, the inputs under a thread's outputs are one aligned vector, as each row of those
-// is.
-template <class T, class S, bool kAligned>
+// The inputs under a thread's outputs are one aligned word, as each row of those outputs is.
+template <class T, class S>
 __global__ void __launch_bounds__(kThreads)
     upsample(Axis along_y, Axis along_x, Items items, Epilogue epilogue,
              ConvolutionBuffers<T> buffers) {
@@ -60,22 +60,19 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int y = 0; y < S::inputs(kRows); ++y, from += along_x.input) {
     const bool has_row = within(first_y + y, along_y.input);
-    if constexpr (kAligned) {
-      using Under = Word<kUnder * sizeof(T)>;
-      const Under under =
-          has_row ? __ldg(reinterpret_cast<const Under*>(from - S::kFirst)) : Under{};
-      memcpy(loaded[y] - S::kFirst, &under, sizeof under);
-    }
+    using Under = Word<kUnder * sizeof(T)>;
+    const Under under = has_row ? __ldg(reinterpret_cast<const Under*>(from - S::kFirst)) : Under{};
+    memcpy(loaded[y] - S::kFirst, &under, sizeof under);
 #pragma unroll
     for (int x = 0; x < S::inputs(kColumns); ++x)
-      if (!kAligned || !within(x + S::kFirst, kUnder))
+      if (!within(x + S::kFirst, kUnder))
         loaded[y][x] = has_row && within(first_x + x, along_x.input) ? __ldg(from + x) : T(0.0f);
   }
   float weights[kTaps];
   const T* kernel = buffers.weight + channel * kTaps;
 #pragma unroll
-  for (int tap = 0; tap < kTaps; tap += kTaps % kColumns == 0 && kAligned ? kColumns : 1)
-    if constexpr (kTaps % kColumns == 0 && kAligned)
+  for (int tap = 0; tap < kTaps; tap += kTaps % kColumns == 0 ? kColumns : 1)
+    if constexpr (kTaps % kColumns == 0)
       load_aligned<kColumns>(kernel + tap, weights + tap);
     else
       weights[tap] = float(__ldg(kernel + tap));
@@ -94,13 +91,10 @@ __global__ void __launch_bounds__(kThreads)
         for (int x = 0; x < S::inputs(kColumns); ++x)
           if (within(S::tap(row, y), S::kKernel) && within(S::tap(column, x), S::kKernel))
             sum += float(loaded[y][x]) * weights[S::tap(row, y) * S::kKernel + S::tap(column, x)];
-      sums[column] = kAligned ? sum : epilogue.activate(sum);
+      sums[column] = sum;
     }
     if (top + row >= along_y.output) return;
-    if constexpr (kAligned)
-      __stcs(reinterpret_cast<uint4*>(to), pack_activated<T>(sums, epilogue));
-    else
-      store_run<kColumns>(to, along_x.output - left, sums);
+    __stcs(reinterpret_cast<uint4*>(to), pack_activated<T>(sums, epilogue));
   }
 }
 
@@ -111,7 +105,13 @@ int64_t count_items(const Call& call, const Convolution& shape) {
 
 bool applies(const Call& call) {
   const auto& shape = call.geometry<Convolution>();
-  return shape.window.rank == 2 && shape.in_channels == 1 && shape.out_channels == 1 &&
+  const Axis& x = shape.window.x();
+  const int columns = 16 / size_of(call.type());
+  const int64_t covered = int64_t{x.input} * x.stride;
+  const bool aligned = x.output % columns == 0 && x.output <= covered && covered % columns == 0 &&
+                       call.inputs[0].aligned(16) && call.inputs[1].aligned(16) &&
+                       call.outputs[0].aligned(16);
+  return aligned && shape.window.rank == 2 && shape.in_channels == 1 && shape.out_channels == 1 &&
          shape.window.outputs < kMaxTunedOffset && count_items(call, shape) < kMaxTunedOffset &&
          with_square(shape.window, [](auto) {});
 }
@@ -120,17 +120,12 @@ void run(const Call& call) {
   const auto& shape = call.geometry<Convolution>();
   const Axis &y = shape.window.y(), &x = shape.window.x();
   const int columns = 16 / size_of(call.type());
-  const bool aligned = x.output % columns == 0 && x.output <= x.input * x.stride &&
-                       x.input * x.stride % columns == 0 && call.inputs[0].aligned(16) &&
-                       call.inputs[1].aligned(16) && call.outputs[0].aligned(16);
-
   const Items items{ceil_div(x.output, columns), ceil_div(y.output, kRows), shape.groups,
                     int(count_items(call, shape))};
   with_feature_type(call, [&]<class T>(T) {
     with_square(shape.window, [&]<class S>(S) {
-      launch(aligned ? upsample<T, S, true> : upsample<T, S, false>, call,
-             {ceil_div(items.count, kThreads), kThreads}, y, x, items, shape.epilogue,
-             ConvolutionBuffers<T>(call));
+      launch(upsample<T, S>, call, {ceil_div(items.count, kThreads), kThreads}, y, x, items,
+             shape.epilogue, ConvolutionBuffers<T>(call));
     });
   });
 }

@@ -7,8 +7,8 @@
 
 namespace trt_plugins::deconv {
 
-// An output's first tap, and the input that it meets. Each next tap is a stride further on, and
-// meets the input before.
+// Without dilation, an output's first tap, and the input that it meets. Each next tap is a stride
+// further on, and meets the input before.
 struct FirstTap {
   int tap, input;
 
@@ -25,7 +25,7 @@ inline bool is_depthwise(const Convolution& shape) {
 inline bool is_usual_depthwise(const Call& call) {
   const auto& shape = call.geometry<Convolution>();
   const auto is_usual = [](const Axis& axis) {
-    return axis.dilation == 1 && axis.pad >= 0 && axis.stride <= axis.output;
+    return axis.pad >= 0 && axis.stride <= axis.output;
   };
   return is_depthwise(shape) && has_small_volumes(call) && Volume(shape.window.axes).is_modest() &&
          std::ranges::all_of(shape.window.axes, is_usual) &&

@@ -9,6 +9,9 @@ namespace {
 constexpr int kThreads = 128, kRowsAhead = 4;
 // Starting a walk costs about as much as this many outputs.
 constexpr int kStartCost = 4;
+// Lanes read weights that lie far apart, so long walks start sooner if the weights pass through
+// shared memory. Short ones do not. Prefetching later rows gained nothing.
+constexpr int kMostStagedWeights = 16 * kThreads, kLeastStagedLength = 32;
 
 constexpr int blocks_per_multiprocessor(int channels) {
   return channels == 8 ? 4 : channels == 4 ? 5 : 9;
@@ -23,6 +26,15 @@ struct Walks {
   int length;
   Divisor down = 1;
   int count;
+  // Of a run of channels, and of all.
+  Divisor run_weights;
+  int weights;
+  bool stages_weights;
+
+  // A gap of a word after each run's weights spreads the runs over the banks.
+  size_t shared_bytes(int element_size) const {
+    return stages_weights ? weights * element_size + runs.value * sizeof(int) : 0;
+  }
 
   Walks(const Call& call, const Convolution& shape, int channels_per_thread)
       : y(shape.window.y()),
@@ -33,15 +45,37 @@ struct Walks {
         runs(pitch / channels_per_thread),
         columns(x.output),
         stride_x(x.stride),
-        stride_y(y.stride) {
+        stride_y(y.stride),
+        run_weights(channels_per_thread * shape.window.taps),
+        weights(channels * shape.window.taps) {
     const int side_by_side = shape.batch * y.stride * x.output * runs.value;
     const int outputs = ceil_div(y.output, y.stride);
     length = items_per_block(outputs, kRowsAhead, ceil_div(side_by_side, kThreads),
                              blocks_per_multiprocessor(channels_per_thread), kStartCost);
     down = ceil_div(outputs, length);
     count = side_by_side * down.value;
+    stages_weights = weights <= kMostStagedWeights && length >= kLeastStagedLength;
   }
 };
+
+template <class T>
+__device__ __forceinline__ void stage_weights(const Walks& walks, const T* weight, int gap) {
+  constexpr int kAtOnce = 8;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < walks.weights; first += kAtOnce * kThreads) {
+    T loaded[kAtOnce];
+#pragma unroll
+    for (int at = 0; at < kAtOnce; ++at)
+      loaded[at] = __ldg(weight + min(first + at * kThreads, walks.weights - 1));
+#pragma unroll
+    for (int at = 0, number = first; at < kAtOnce; ++at, number += kThreads) {
+      int run = number;
+      take(run, walks.run_weights);
+      if (number < walks.weights) dynamic_shared<T>()[number + run * gap] = loaded[at];
+    }
+  }
+  __syncthreads();
+}
 
 // Each input row finishes one output, and starts the next.
 template <class T, int kCount>
@@ -50,10 +84,10 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
               const __grid_constant__ ConvolutionBuffers<T> buffers) {
   const Axis &along_y = walks.y, &along_x = walks.x;
   int sample = thread_index();
-  if (sample >= walks.count) return;
+  const bool is_spare = sample >= walks.count;
   const int channel = take(sample, walks.runs) * kCount, column = take(sample, walks.columns);
   // Single channels of padding are cleared afterwards, which saves a test in every step.
-  if (kCount == 1 && channel >= walks.channels) return;
+  const bool is_idle = is_spare || (kCount == 1 && channel >= walks.channels);
   const int real = kCount == 1 ? 1 : walks.channels - channel;
   const int phase = take(sample, walks.stride_y);
   const int top = take(sample, walks.down) * walks.length * along_y.stride + phase;
@@ -65,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
   const bool has_pixel[] = {within(first_x.input, along_x.input),
                             has_second_x && within(first_x.input - 1, along_x.input)};
   int row = first_y.input - 1;
-  const unsigned rows_end = min(first_y.input + walks.length, along_y.input);
+  const unsigned rows_end = is_idle ? 0 : min(first_y.input + walks.length, along_y.input);
   const T* from =
       buffers.x +
       ((int64_t{sample} * along_y.input + row) * along_x.input + first_x.input) * walks.pitch +
@@ -84,18 +118,29 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
 #pragma unroll
   for (int at = 0; at < kRowsAhead; ++at) load(ahead[at]);
 
-  float biases[kCount], weights[2][2][kCount];
+  float biases[kCount];
+#pragma unroll
+  for (int c = 0; c < kCount; ++c)
+    biases[c] = buffers.bias_of(min(channel + c, walks.channels - 1));
+  constexpr int kGap = sizeof(int) / sizeof(T);
+  const T* all_weights = buffers.weight;
+  if (walks.stages_weights) {
+    stage_weights(walks, buffers.weight, kGap);
+    all_weights = dynamic_shared<T>() + min(channel, walks.channels - 1) / kCount * kGap;
+  }
+  if (is_idle) return;
+
+  float weights[2][2][kCount];
 #pragma unroll
   for (int c = 0; c < kCount; ++c) {
     const int source = min(channel + c, walks.channels - 1);
-    biases[c] = buffers.bias_of(source);
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
       // A tap that does not exist takes the first one's weights, and adds nothing.
       const int tap_y = first_y.tap + (at / 2 && has_second_y ? along_y.stride : 0);
       const int tap_x = first_x.tap + (at % 2 && has_second_x ? along_x.stride : 0);
       const unsigned offset = (source * along_y.kernel + tap_y) * along_x.kernel + tap_x;
-      weights[at / 2][at % 2][c] = float(__ldg(buffers.weight + offset));
+      weights[at / 2][at % 2][c] = float(all_weights[offset]);
     }
   }
 
@@ -133,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
 bool applies(const Call& call) {
   const Window& window = call.geometry<Convolution>().window;
   const auto has_one_or_two_taps = [](const Axis& axis) {
-    return axis.stride <= axis.kernel && axis.kernel <= 2 * axis.stride;
+    return axis.dilation == 1 && axis.stride <= axis.kernel && axis.kernel <= 2 * axis.stride;
   };
   return is_usual_depthwise(call) && window.rank == 2 && has_one_or_two_taps(window.y()) &&
          has_one_or_two_taps(window.x()) && call.outputs[0].stored_count() < kMaxTunedOffset;
@@ -142,8 +187,9 @@ bool applies(const Call& call) {
 void run(const Call& call) {
   with_channel_run(call, [&]<class T, int kCount>(T, Constant<kCount>) {
     const Walks walks(call, call.geometry<Convolution>(), kCount);
-    launch(walk_down<T, kCount>, call, {ceil_div(int64_t{walks.count}, kThreads), kThreads}, walks,
-           ConvolutionBuffers<T>(call));
+    launch(walk_down<T, kCount>, call,
+           {ceil_div(int64_t{walks.count}, kThreads), kThreads, walks.shared_bytes(sizeof(T))},
+           walks, ConvolutionBuffers<T>(call));
     if (kCount == 1) clear_padding(call);
   });
 }

@@ -55,11 +55,12 @@ std::vector<Op> describe() {
            .outputs = {{"y"}},
            .shape_rule = shape_rule,
            .geometry = geometry,
-           .cpu = {&kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kCudaDepthwise, &kCudaBlocksMma, &kCudaFewOutputsMma,
-                                &kGatheredRowsCuda, &kFlatCuda, &kCudaDepthwiseWalk,
-                                &kCudaDepthwiseChannels, &kCudaOverlapAddMma, &kGatheredCuda,
-                                &kFlatChannelsCuda, &kCudaTransposed, &kCudaPlain)}};
+           .cpu = {&kCpuLongStride, &kFlatCpu, &kCpuTransposed, &kPlainCpu<Plain>},
+           .cuda = CUDA_KERNELS(
+               &kCudaDepthwise, &kCudaDepthwiseTiles, &kCudaBlocksMma, &kCudaFewOutputsMma,
+               &kGatheredRowsCuda, &kFlatCuda, &kCudaDepthwiseWalk, &kCudaDepthwiseChannels,
+               &kCudaDepthwiseTransposed, &kCudaOverlapAddMma, &kCudaFewOutputsChannelsMma,
+               &kGatheredCuda, &kFlatChannelsCuda, &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::deconv

@@ -197,6 +197,15 @@ __global__ void __launch_bounds__(most_teams(kGroups, sizeof(T)) * kTeamThreads,
   }
 }
 
+// That kernel has a second launch and does not split the channels, but far fewer products to add.
+bool suits_few_outputs_channels(const Call& call) {
+  constexpr int kMostPixelBytes = 256, kLeastPixelsPerMultiprocessor = 256;
+  const Tensor& x = call.inputs[0];
+  return x[1] * size_of(x.type) <= kMostPixelBytes &&
+         x[0] * x.count(2) >= kLeastPixelsPerMultiprocessor * device_limits().multiprocessors &&
+         kCudaFewOutputsChannelsMma.applies(call);
+}
+
 bool applies(const Call& call) {
   constexpr int kMostStride = 16;
   const auto& shape = call.geometry<Convolution>();
@@ -210,7 +219,8 @@ bool applies(const Call& call) {
          Volume(shape.window.axes).is_modest() &&
          std::max(call.inputs[0].stored_count(), call.outputs[0].stored_count()) <
              kMaxTunedOffset &&
-         call.inputs[0].aligned(16) && Plan(call, shape).teams > 0;
+         call.inputs[0].aligned(16) && Plan(call, shape).teams > 0 &&
+         !suits_few_outputs_channels(call);
 }
 
 void run(const Call& call) {
