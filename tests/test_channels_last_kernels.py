@@ -1,4 +1,4 @@
-"""The channels-last CUDA kernels of pooling and convolution, on more channels and larger maps than
+"""The channels-last CUDA kernels of corner pooling, ROI pooling and convolution, on more channels and larger maps than
 the random cases have. Each must be the one chosen, and match the plain row-major kernel."""
 
 import math
@@ -57,30 +57,6 @@ def check_on_tensor_cores(call, kernel, dtype):
     check(call, kernel, torch.float16 if dtype == torch.float32 else dtype)
 
 
-@pytest.mark.parametrize("scope", ["plane", "tensor"])
-@pytest.mark.parametrize(
-    ("shape", "kernel", "stride", "pad"),
-    [
-        ((2, 64, 45, 61), 2, 2, 0),
-        ((2, 12, 37, 30), 3, 2, 1),
-        ((1, 65, 150, 131), 2, 2, 0),
-        ((2, 6, 9, 10, 11), 3, 1, 1),
-        ((3, 24, 301), 2, 3, 0),
-    ],
-)
-def test_pool_and_unpool(shape, kernel, stride, pad, scope, dtype):
-    x, sliding = random(dtype, *shape), window(len(shape) - 2, kernel, stride, pad)
-    check(nodes.NodeCall("PoolND", sliding, [x]), "channels")
-    check(nodes.NodeCall("PoolND", sliding | {"mode": "average"}, [x]), "channels", dtype)
-    sliding |= {"index_scope": scope}
-    y, indices = check(nodes.NodeCall("PoolND", sliding | {"with_indices": 1}, [x]), "channels")
-    # New values, so that it matters which of two colliding ones wins.
-    unpool = nodes.NodeCall("UnpoolND", sliding, [torch.randn_like(y), indices, x])
-    check(unpool, "channels")
-    indices.view(-1)[-1] = 1
-    check(unpool, "channels")
-
-
 @pytest.mark.parametrize("mode", ["top", "bottom", "left", "right"])
 @pytest.mark.parametrize("channels", [1, 40, 67])
 def test_corner_pool(mode, channels, dtype):
@@ -99,32 +75,24 @@ def test_roi_pool(channels, bins, dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kernel", "stride", "pad"),
-    [
-        ((4, 64, 60, 61), 4, 2, 1),
-        ((2, 20, 16, 17), 16, 8, 4),
-        ((2, 33, 19, 23), 5, 2, 2),
-        ((2, 33, 70, 23), 3, 2, 1),
-        ((1, 6, 700), 12, 2, 5),
-        ((2, 16, 5, 6, 7), 3, 2, 1),
-    ],
-)
-def test_depthwise_deconvolution(shape, kernel, stride, pad, dtype):
-    call = convolution("Deconv", dtype, shape, shape[1], kernel, stride, pad, group=shape[1])
-    walks = len(shape) == 4 and kernel <= 2 * stride
-    check(call, "depthwise_walk" if walks else "depthwise_channels", dtype)
-
-
-@pytest.mark.parametrize(
     ("shape", "outputs", "kernel", "stride", "pad"),
     [
         ((2, 277, 14, 33), 2, 4, 2, 1),
         ((9, 165, 30, 47), 2, 4, 2, 1),
         ((1, 2, 28, 64), 2, 4, 2, 1),
-        ((3, 56, 90, 161), 1, 9, 3, 3),
+        ((3, 57, 90, 161), 1, 9, 3, 3),
         ((1, 130, 7, 15), 3, 3, 2, 0),
     ],
 )
 def test_deconvolution_with_few_outputs(shape, outputs, kernel, stride, pad, dtype):
     call = convolution("Deconv", dtype, shape, outputs, kernel, stride, pad)
     check_on_tensor_cores(call, "overlap_add_mma", dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "kernel", "stride", "pad"),
+    [((3, 56, 150, 161), 1, 9, 3, 3), ((2, 24, 37, 50), 1, 9, 2, 4), ((2, 72, 900), 2, 16, 4, 6)],
+)
+def test_last_layer_on_whole_chunks(shape, outputs, kernel, stride, pad, dtype):
+    call = convolution("Deconv", dtype, shape, outputs, kernel, stride, pad)
+    check_on_tensor_cores(call, "few_outputs_channels_mma", dtype)

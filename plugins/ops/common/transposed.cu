@@ -68,8 +68,9 @@ size_t workspace(const Call& call) {
   const RowMajorCopies copies(call, nullptr);
   const Call row_major = copies.call_like(call, call.launch);
   const size_t of_kernel = workspace_bound(call.op.cuda, row_major);
-  // Only packed weights take a kernel past its limit.
-  const double excess = std::max(of_kernel - row_major.workspace_limit(), 0.0);
+  // Only packed weights take a kernel past both its limit and what the plain kernel needs.
+  const double of_plain = call.op.cuda.back()->workspace_bytes(row_major);
+  const double excess = std::max(of_kernel - std::max(row_major.workspace_limit(), of_plain), 0.0);
   return std::min<double>(copies.bytes + of_kernel, call.workspace_limit() + excess);
 }
 

@@ -1,6 +1,5 @@
 #include "core/error.h"
 #include "ops/common/cpu.h"
-#include "ops/common/transposed.h"
 #include "ops/pool/pool.h"
 
 namespace trt_plugins::pool {
@@ -72,7 +71,8 @@ std::vector<Op> describe() {
            .shape_rule = shape_rule,
            .geometry = geometry,
            .cpu = {&kPlainCpu<Plain>},
-           .cuda = CUDA_KERNELS(&kCudaHalving, &kCudaChannels, &kCudaTransposed, &kCudaPlain)}};
+           .cuda = CUDA_KERNELS(&kCudaHalving, &kCudaColumns, &kCudaPlanes, &kCudaChannelColumns,
+                                &kCudaChannels, &kCudaChannelPlanes, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::pool

@@ -79,6 +79,7 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCudaHalving, kCudaChannels, kCudaPlain;
+extern const Kernel kCudaHalving, kCudaColumns, kCudaChannelColumns, kCudaPlanes, kCudaChannels,
+    kCudaChannelPlanes, kCudaPlain;
 
 }  // namespace trt_plugins::pool

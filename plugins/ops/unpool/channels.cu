@@ -8,7 +8,8 @@ namespace trt_plugins::unpool {
 namespace {
 
 constexpr int kThreads = 256, kMostChannels = 4;
-constexpr int kMostPixelsPerCell = 64, kMostSourcesPerCell = 27;
+// With more sources, the row-major kernel is faster, even between copies.
+constexpr int kMostPixelsPerCell = 64, kMostSourcesPerCell = 9;
 
 struct CellAxis {
   int input = 1, output = 1, kernel = 1, stride = 1, pad = 0;
@@ -33,10 +34,10 @@ struct CellAxis {
   __device__ bool reaches(int source, int position) const {
     return within(position + pad - source * stride, kernel);
   }
-  // The first source whose window may hold this position of the cell.
-  __device__ int first_source(int cell, int position) const {
-    return cell - reach + (reach > 0 && !reaches(cell - reach, position));
-  }
+};
+
+struct Position {
+  int z, y, x;
 };
 
 struct Cells {
@@ -49,22 +50,21 @@ struct Cells {
   double sources_per_cell() const { return (z.reach + 1.0) * (y.reach + 1) * (x.reach + 1); }
 };
 
-struct Position {
-  int z, y, x;
-};
-
 // A source's target is a pixel of its plane, or one of these.
 constexpr int kNoTarget = -1, kOtherPlane = -2;
 
 template <class T, int kCount>
-struct Sources {
-  Word<sizeof(T)> values[kCount] = {};
-  int targets[kCount];
+struct Source {
+  ChannelRun<T, kCount> values = {};
+  int64_t indices[kCount];
 };
 
 template <class T, int kCount>
 struct Unpooling {
   Cells cells;
+  // How far before a cell each of its sources lies, from the last in row-major order to the first.
+  Position behind[kMostSourcesPerCell] = {};
+  int source_count;
   int channels, pitch, output_pixels;
   Divisor runs, output_width, output_height;
   int items;
@@ -77,6 +77,7 @@ struct Unpooling {
 
   explicit Unpooling(const Call& call)
       : cells(call),
+        source_count(cells.sources_per_cell()),
         channels(call.inputs[0][1]),
         pitch(call.inputs[0].pitch()),
         output_pixels(call.outputs[0].count(2)),
@@ -89,40 +90,47 @@ struct Unpooling {
         x(call.inputs[0].as<T>()),
         indices(call.inputs[1]),
         in_runs(has_index_runs(call.inputs[1], kCount)),
-        y(call.outputs[0].as<T>()) {}
+        y(call.outputs[0].as<T>()) {
+    for (int at = 0; at < source_count; ++at) {
+      int rest = at;
+      behind[at].x = take(rest, cells.x.reach + 1);
+      behind[at].y = take(rest, cells.y.reach + 1);
+      behind[at].z = rest;
+    }
+  }
 
-  __device__ Sources<T, kCount> load(int sample, int channel, Position source) const {
-    Sources<T, kCount> sources;
+  // Nothing here waits for a load, so that those of all sources are in flight together.
+  __device__ Source<T, kCount> load(int sample, int channel, Position at) const {
+    Source<T, kCount> source;
 #pragma unroll
-    for (int& target : sources.targets) target = kNoTarget;
-    if (!within(source.z, cells.z.input) || !within(source.y, cells.y.input) ||
-        !within(source.x, cells.x.input))
-      return sources;
-    const int pixel = (source.z * cells.y.input + source.y) * cells.x.input + source.x;
-    const auto run =
+    for (int64_t& index : source.indices) index = -1;
+    if (!within(at.z, cells.z.input) || !within(at.y, cells.y.input) ||
+        !within(at.x, cells.x.input))
+      return source;
+    const int pixel = (at.z * cells.y.input + at.y) * cells.x.input + at.x;
+    source.values =
         load_channels<kCount>(x + ((sample * int(indices.pixels) + pixel) * pitch + channel));
-    memcpy(sources.values, &run, sizeof run);
     const int64_t* from = &indices(sample, channel, pixel);
-    int64_t found[kCount];
     if (kCount > 1 && in_runs && channel < channels) {
 #pragma unroll
       for (int c = 0; c + 1 < kCount; c += 2) {
         const longlong2 pair = __ldg(reinterpret_cast<const longlong2*>(from + c));
-        found[c] = pair.x;
-        found[c + 1] = pair.y;
+        source.indices[c] = pair.x;
+        source.indices[c + 1] = pair.y;
       }
     } else {
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
-        found[c] = channel + c < channels ? __ldg(from + c * indices.channel_step) : -1;
+        if (channel + c < channels) source.indices[c] = __ldg(from + c * indices.channel_step);
     }
-#pragma unroll
-    for (int c = 0; c < kCount; ++c) {
-      if (!within(found[c], region_size)) continue;
-      const int target = int(found[c]) - (sample * channels + channel + c) * int(index_step);
-      sources.targets[c] = within(target, output_pixels) ? target : kOtherPlane;
-    }
-    return sources;
+    return source;
+  }
+
+  __device__ int target_of(int64_t index, int plane) const {
+    const int target = int(index) - plane * int(index_step);
+    return !within(index, region_size)     ? kNoTarget
+           : within(target, output_pixels) ? target
+                                           : kOtherPlane;
   }
 
   // Whether the target lies in the source's window, and so will look at that source.
@@ -134,7 +142,7 @@ struct Unpooling {
   }
 
   // False if the item's own source has a target outside its window.
-  template <bool kOverlapping>
+  template <int kSources>
   __device__ bool write_cell(int item) const {
     const int channel = take(item, runs) * kCount;
     Position cell;
@@ -142,7 +150,19 @@ struct Unpooling {
     cell.y = take(item, cells.y.cells);
     cell.z = take(item, cells.z.cells);
     const int sample = item;
-    const Sources<T, kCount> own = load(sample, channel, cell);
+    Source<T, kCount> sources[kSources];
+    sources[0] = load(sample, channel, cell);
+#pragma unroll
+    for (int at = 1; at < kSources; ++at) {
+      const Position source{cell.z - behind[at].z, cell.y - behind[at].y, cell.x - behind[at].x};
+      sources[at] = load(sample, channel, at < source_count ? source : Position{-1});
+    }
+    int targets[kSources][kCount];
+#pragma unroll
+    for (int at = 0; at < kSources; ++at)
+#pragma unroll
+      for (int c = 0; c < kCount; ++c)
+        targets[at][c] = target_of(sources[at].indices[c], sample * channels + channel + c);
     T* first = y + (sample * output_pixels * pitch + channel);
 #pragma unroll 1
     for (int slice = cells.z.begin(cell.z); slice < cells.z.end(cell.z); ++slice)
@@ -151,51 +171,36 @@ struct Unpooling {
 #pragma unroll 1
         for (int column = cells.x.begin(cell.x); column < cells.x.end(cell.x); ++column) {
           const int pixel = (slice * cells.y.output + row) * cells.x.output + column;
-          Word<sizeof(T)> results[kCount] = {};
-          const auto place = [&](const Sources<T, kCount>& sources) {
+          T results[kCount] = {};
+#pragma unroll
+          for (int at = kSources - 1; at >= 0; --at)
 #pragma unroll
             for (int c = 0; c < kCount; ++c)
-              if (sources.targets[c] == pixel) results[c] = sources.values[c];
-          };
-          if constexpr (kOverlapping)
-            for_each_earlier(cell, {slice, row, column},
-                             [&](Position source) { place(load(sample, channel, source)); });
-          place(own);
+              if (targets[at][c] == pixel)
+                results[c] = bits_as<std::array<T, kCount>>(sources[at].values)[c];
           __stcs(reinterpret_cast<ChannelRun<T, kCount>*>(first + pixel * pitch),
                  bits_as<ChannelRun<T, kCount>>(results));
         }
     bool all_found = true;
 #pragma unroll
-    for (int target : own.targets) all_found &= is_found(cell, target);
+    for (int target : targets[0]) all_found &= is_found(cell, target);
     return all_found;
-  }
-
-  // Calls visit(source) for the other sources whose windows hold this pixel of the cell, in order.
-  template <class Visit>
-  __device__ void for_each_earlier(Position cell, Position pixel, Visit visit) const {
-    Position at;
-#pragma unroll 1
-    for (at.z = cells.z.first_source(cell.z, pixel.z); at.z <= cell.z; ++at.z)
-#pragma unroll 1
-      for (at.y = cells.y.first_source(cell.y, pixel.y); at.y <= cell.y; ++at.y) {
-        const bool is_own_row = at.z == cell.z && at.y == cell.y;
-#pragma unroll 1
-        for (at.x = cells.x.first_source(cell.x, pixel.x); at.x <= cell.x - is_own_row; ++at.x)
-          visit(at);
-      }
   }
 };
 
 // Every block sets its flag one way or the other, so the flags need no clearing first.
-template <class T, int kCount, bool kOverlapping>
-__global__ void __launch_bounds__(kThreads)
-    write_cells(const __grid_constant__ Unpooling<T, kCount> unpooling, bool* flags) {
+template <class T, int kCount, int kSources>
+__global__ void __launch_bounds__(kThreads, kSources == 1            ? 0
+                                            : kSources * kCount > 16 ? 2
+                                                                     : 3)
+    write_cells(const __grid_constant__ Unpooling<T, kCount> unpooling, Workspace memory) {
   bool in_doubt = false;
 #pragma unroll 1
   for (int item = thread_index(); item < unpooling.items; item += gridDim.x * kThreads)
-    in_doubt |= !unpooling.template write_cell<kOverlapping>(item);
+    in_doubt |= !unpooling.template write_cell<kSources>(item);
   in_doubt = __syncthreads_or(in_doubt);
-  if (threadIdx.x == 0) flags[blockIdx.x] = in_doubt;
+  if (threadIdx.x == 0) memory.flags[blockIdx.x] = in_doubt;
+  if (thread_index() == 0) *memory.progress = {};
 }
 
 bool applies(const Call& call) {
@@ -210,15 +215,17 @@ bool applies(const Call& call) {
 }
 
 void run(const Call& call) {
-  bool* flags = flags_in_workspace(call);
   with_channel_run<kMostChannels>(call, [&]<class T, int kCount>(T, Constant<kCount>) {
-    const Unpooling<T, kCount> unpooling(call);
-    const int rounds = ceil_div(ceil_div(unpooling.items, kThreads), most_shared_flags(call));
+    // Values are only moved, so bfloat16 takes the code of float16.
+    using Bits = Word<sizeof(T)>;
+    const Unpooling<Bits, kCount> unpooling(call);
+    const int rounds = ceil_div(ceil_div(unpooling.items, kThreads), most_flags(call));
     const int blocks = ceil_div(ceil_div(unpooling.items, kThreads), rounds);
-    launch(unpooling.cells.sources_per_cell() > 1 ? write_cells<T, kCount, true>
-                                                  : write_cells<T, kCount, false>,
-           call, {blocks, kThreads}, unpooling, flags);
-    resolve_regions(call, {flags, blocks});
+    launch(unpooling.source_count == 1   ? write_cells<Bits, kCount, 1>
+           : unpooling.source_count <= 4 ? write_cells<Bits, kCount, 4>
+                                         : write_cells<Bits, kCount, kMostSourcesPerCell>,
+           call, {blocks, kThreads}, unpooling, Workspace(call));
+    redo_if_flagged(call, blocks);
   });
 }
 

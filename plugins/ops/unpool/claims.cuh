@@ -1,6 +1,6 @@
 // Colliding values must resolve the same way on every run, so the plain kernel has sources claim
 // their targets with an atomic maximum of their positions. The tuned ones guess that each index
-// lies in its own window, and leave the regions where one does not to the plain kernel.
+// lies in its own window, and have the plain kernel start over if one does not.
 #pragma once
 
 #include "ops/common/vector.cuh"
@@ -8,22 +8,29 @@
 
 namespace trt_plugins::unpool {
 
-// Where a tuned kernel guessed wrong: a flag per region, or else `shared` flags, of which any one
-// stands for all regions. Without flags, everything is still to do.
-struct Doubts {
-  const bool* flags = nullptr;
-  int shared = 0;
+// How many of the plain kernel's tasks have been taken and finished. Both must start at zero.
+struct Progress {
+  unsigned taken, finished;
 };
 
-constexpr int kMostSharedFlags = 4096;
+constexpr int kMostFlags = 4096;
 
-// The workspace holds the claims, and then the flags.
+struct Workspace {
+  Progress* progress;
+  // A tuned kernel sets any of these if it guessed wrong.
+  bool* flags;
+  unsigned* claims;
+
+  explicit Workspace(const Call& call);
+};
+
 size_t workspace(const Call& call);
-bool* flags_in_workspace(const Call& call);
-// How many shared flags it has room for.
-int most_shared_flags(const Call& call);
+// How many flags it has room for.
+int most_flags(const Call& call);
+// Zeroes the progress and the first flag.
+void reset(const Call& call);
 
-// Writes the real channels of the regions in doubt.
-void resolve_regions(const Call& call, Doubts doubts);
+// Writes the whole output again if any of the first `flags` flags is set.
+void redo_if_flagged(const Call& call, int flags);
 
 }  // namespace trt_plugins::unpool

@@ -1,4 +1,5 @@
 // Row-major unpooling of 2 x 2 windows at stride 2. A thread writes a few whole windows.
+// In half precision that is a sixth faster than tiles.cu, but only on rows of whole runs.
 #include "ops/unpool/claims.cuh"
 
 namespace trt_plugins::unpool {
@@ -13,7 +14,7 @@ struct WriteWindows {
   const T* x;
   const int64_t* indices;
   T* y;
-  bool* flags;
+  bool* flag;
   int64_t count;
 
   __device__ void operator()(int64_t plane) const {
@@ -46,7 +47,7 @@ struct WriteWindows {
           results[tap / 2][2 * at + tap % 2] = hit ? float(values[row][at]) : 0;
           placed |= hit;
         }
-        if (!placed && within(targets[row][at], shape.targets)) flags[whole ? 0 : plane] = true;
+        if (!placed && within(targets[row][at], shape.targets)) *flag = true;
       }
 #pragma unroll
       for (int half = 0; half < 2; ++half)
@@ -64,21 +65,20 @@ bool doubling_applies(const Call& call) {
     return list[0] == value && list[1] == value;
   };
   return x.rank == 4 && both_are("kernel_shape", 2) && both_are("strides", 2) && y[2] >= 2 * x[2] &&
-         y[3] >= 2 * x[3] && y.count(2) < kMaxTunedOffset / 4;
+         y[3] >= 2 * x[3] && y[3] % (2 * kWindows) == 0 && y.count(2) < kMaxTunedOffset / 4;
 }
 
 void run_doubling(const Call& call) {
   const Geometry shape(call);
   const Tensor &x = call.inputs[0], &y = call.outputs[0];
-  bool* flags = flags_in_workspace(call);
-  clear(call, flags, shape.regions);
+  reset(call);
   with_feature_type(call, [&]<class T>(T) {
     const int64_t items = y[0] * y[1] * ceil_div(y[2], 2 * kRows) * ceil_div(y[3], 2 * kWindows);
-    launch_elements(call,
-                    WriteWindows<T>{shape, int(x[2]), int(x[3]), int(y[2]), int(y[3]), x.as<T>(),
-                                    call.inputs[1].as<int64_t>(), y.as<T>(), flags, items});
+    launch_elements(call, WriteWindows<T>{shape, int(x[2]), int(x[3]), int(y[2]), int(y[3]),
+                                          x.as<T>(), call.inputs[1].as<int64_t>(), y.as<T>(),
+                                          Workspace(call).flags, items});
   });
-  resolve_regions(call, {flags});
+  redo_if_flagged(call, 1);
 }
 
 }  // namespace

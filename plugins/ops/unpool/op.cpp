@@ -63,7 +63,8 @@ std::vector<Op> describe() {
        .outputs = {{"y"}},
        .shape_rule = shape_rule,
        .cpu = {&kCpuTransposed, &kCpuPlain},
-       .cuda = CUDA_KERNELS(&kCudaDoubling, &kCudaChannels, &kCudaTransposed, &kCudaPlain)}};
+       .cuda = CUDA_KERNELS(&kCudaDoubling, &kCudaTiles, &kCudaChannels, &kCudaScatter,
+                            &kCudaTransposed, &kCudaPlain)}};
 }
 
 }  // namespace trt_plugins::unpool

@@ -19,6 +19,23 @@ struct Geometry {
   }
 };
 
-extern const Kernel kCudaDoubling, kCudaChannels, kCudaPlain;
+// A transposed window from x to y. Its sizes must fit an int.
+inline Window window_of(const Call& call) {
+  const Tensor &x = call.inputs[0], &y = call.outputs[0];
+  Window window{.rank = x.rank - 2};
+  const IntList kernel = call.attributes.list("kernel_shape", window.rank),
+                strides = call.attributes.list("strides", window.rank),
+                pads = call.attributes.list("pads", 2 * window.rank);
+  // The gap between two windows counts as part of the first.
+  for (int at = 0; at < window.rank; ++at)
+    window.axes[kMaxAxes - window.rank + at] = {.input = int(x[2 + at]),
+                                                .output = int(y[2 + at]),
+                                                .kernel = int(std::max(kernel[at], strides[at])),
+                                                .stride = int(strides[at]),
+                                                .pad = int(pads[at])};
+  return window;
+}
+
+extern const Kernel kCudaDoubling, kCudaTiles, kCudaScatter, kCudaChannels, kCudaPlain;
 
 }  // namespace trt_plugins::unpool
