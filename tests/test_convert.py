@@ -236,14 +236,38 @@ def test_deconv_policy(deconv, count, tmp_path):
         """
         g (float[1, 3, 4, 4] x) => (float[?, ?, ?, ?] a, float[?, ?, ?, ?] b, uint8[?, ?, ?, ?] c) {
             a = ConvTranspose(x, dense)
-            b = ConvTranspose<group = 3>(x, depthwise)
-            before = ConvTranspose<group = 3>(x, depthwise)
+            b = ConvTranspose<group = 3, strides = [2, 2]>(x, depthwise)
+            before = ConvTranspose<group = 3, strides = [2, 2]>(x, depthwise)
             step = Constant<value = float {0.1}>()
             c = QuantizeLinear(before, step)
         }""",
     )
     _, report = converted(source, deconv=deconv)
     assert (report.plugin_nodes.get("Deconv", 0), len(report.kept)) == (count, 3 - count)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "weight", "reason"),
+    [
+        ("float", "group = 3, strides = [1, 2]", "3, 1, 1, 4", None),
+        ("float", "group = 3", "3, 1, 3, 3", "stride 1"),
+        ("float", "group = 3, strides = [2, 2]", "3, 1, 2, 1", "below the stride"),
+        ("float16", "strides = [2, 2]", "3, 2, 2, 2", "dense"),
+        ("bfloat16", "strides = [2, 2]", "3, 2, 2, 2", None),
+    ],
+)
+def test_auto_takes_what_is_faster_or_refused(kind, settings, weight, reason, tmp_path):
+    source = write(
+        tmp_path / "source.onnx",
+        f"""
+        g ({kind}[1, 3, 4, 4] x, {kind}[{weight}] w) => ({kind}[?, ?, ?, ?] y) {{
+            y = ConvTranspose<{settings}>(x, w)
+        }}""",
+        opset=22,
+    )
+    report = trt_plugins.convert(source, tmp_path / "target.onnx")
+    assert report.plugin_nodes == ({} if reason else {"Deconv": 1})
+    assert [reason in kept for kept in report.kept] == [True] * bool(reason)
 
 
 @pytest.mark.parametrize("portable", [False, True])
@@ -278,7 +302,7 @@ def test_external_data_converts_in_place(tmp_path):
         helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 64, None, None]) for name in "xy"
     ]
     graph = helper.make_graph(
-        [helper.make_node("ConvTranspose", ["x", "w"], ["y"], group=64)],
+        [helper.make_node("ConvTranspose", ["x", "w"], ["y"], group=64, strides=[2, 2])],
         "g",
         info[:1],
         info[1:],

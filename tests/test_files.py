@@ -23,8 +23,9 @@ def network():
     """It has large tensors as an initializer, in a subgraph, and in a function's Constant."""
     model = parse(
         """g (float[1, 64, H, W] x) => (float[?, ?, ?, ?] y) <bool flag = {1}> {
-            a = ConvTranspose<group = 64>(x, w)
-            b = If(flag) <then_branch = t () => (float[?, ?, ?, ?] p) { p = ConvTranspose<group = 64>(a, v) },
+            a = ConvTranspose<group = 64, strides = [2, 2]>(x, w)
+            b = If(flag) <then_branch = t () => (float[?, ?, ?, ?] p) {
+                              p = ConvTranspose<group = 64, strides = [2, 2]>(a, v) },
                           else_branch = e () => (float[?, ?, ?, ?] q) { q = Neg(a) }>
             y = local.Mix(b)
         }
@@ -185,7 +186,7 @@ def test_garbled_files_never_give_a_traceback(command, request, capfd):
         """g (float[1, 2, 4, W] x) => (float[?, ?, ?, ?] y) <float low = {0}, bool flag = {1}> {
             a, i = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
             b = MaxUnpool<kernel_shape = [2, 2], strides = [2, 2]>(a, i)
-            c = ConvTranspose<group = 2>(b, w)
+            c = ConvTranspose<group = 2, strides = [2, 2]>(b, w)
             high = Constant<value = float {6}>()
             d = Clip(c, low, high)
             y = If(flag) <then_branch = t () => (float[?, ?, ?, ?] p) { p = local.F(d) },
@@ -194,7 +195,7 @@ def test_garbled_files_never_give_a_traceback(command, request, capfd):
         <domain: "local", opset_import: ["trt_plugins": 1]>
         F (a) => (b) { b = trt_plugins.CornerPool<mode = "top">(a) }""",
         opset=12,
-        w=random(2, 1, 1, 1),
+        w=random(2, 1, 2, 2),
     ).SerializeToString()
     rng, refused = np.random.default_rng(0), 0
     for _ in range(request.config.getoption("--fuzz")):

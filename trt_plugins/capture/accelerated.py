@@ -212,7 +212,9 @@ def _reaches(model: nn.Module) -> dict[nn.Module, Reach]:
 
 def _calls_known_functions(module: nn.Module, reach: Reach, deconv: str) -> bool:
     if isinstance(module, nn.modules.conv._ConvTransposeNd):
-        return not deconv_policy.why_kept(deconv, module.groups, _weight_shape(module))
+        return not deconv_policy.why_kept(
+            deconv, module.groups, _weight_shape(module), module.stride
+        )
     if isinstance(module, nn.modules.pooling._MaxPoolNd):
         return module.return_indices
     names = functions.NAMES | (set() if deconv == "never" else functions.DECONVOLUTION_NAMES)
@@ -291,7 +293,7 @@ def accelerate(
 
     Args:
         model: Changed in place, and returned. `del model.forward` undoes it.
-        deconv: Which transposed convolutions become ours: the depthwise ones ("auto"), all
+        deconv: Which transposed convolutions become ours: depthwise upsampling ("auto"), all
             ("always") or none ("never").
         memory_format: Of our ops' outputs. Use `torch.channels_last` with a channels-last model.
         lookup: Whether RAFT's lookup stores its volume: "volume", "on_demand", or "auto" to store

@@ -175,8 +175,9 @@ class Functions(TorchFunctionMode):
                 argument(args, kwargs, 1, "weight"),
                 argument(args, kwargs, 6, "groups", 1),
             )
+            strides = argument(args, kwargs, 3, "stride", 1)
             is_kept = self.deconv == "never" or deconv_policy.why_kept(
-                self.deconv, groups, tuple(weight.shape)
+                self.deconv, groups, tuple(weight.shape), strides
             )
             return None if is_kept else ("Deconv", _deconvolve)
         if func in CUMMAX:

@@ -67,7 +67,7 @@ def convert(
         target: The file to write. It may be `source`, but not a link to it, nor its external data.
         portable: Goes the other way: ours and mmcv's nodes become standard operators.
         deconv: Which transposed convolutions to take: "always", "never", or "auto" for depthwise
-            ones and those that ONNX Runtime refuses.
+            upsampling and for those that a runtime refuses.
         channels_last: Writes our nodes in the form that suits ONNX Runtime's CUDA provider with
             `prefer_nhwc`. Any other host runs that file more slowly.
         recognise: Also finds CARAFE and correlation that are spelled in standard operators.

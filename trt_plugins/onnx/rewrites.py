@@ -187,12 +187,18 @@ def _conv_transpose(site: Site) -> Sequence[ir.Value]:
     weight_shape = graphs.sizes_of(site.inputs[1])
     kernel = given.get("kernel_shape") or weight_shape[2:]
     activation, site.absorbed = fusions.activation_after(node)
-    if site.deconv == "auto":
-        neighbours = [*node.predecessors(), *[node, *site.absorbed][-1].successors()]
-        if any(other.op_type in ("QuantizeLinear", "DequantizeLinear") for other in neighbours):
-            raise Keep("it is beside Q/DQ nodes, which the runtimes fuse with it")
+    neighbours = [*node.predecessors(), *[node, *site.absorbed][-1].successors()]
+    # Neither TensorRT nor ONNX Runtime has a bfloat16 ConvTranspose.
+    is_bfloat16 = any(value.dtype == DataType.BFLOAT16 for value in site.inputs)
     if reason := deconv_policy.why_kept(
-        site.deconv, given.get("group", 1), weight_shape, runs_elsewhere=not _is_refused(given)
+        site.deconv,
+        given.get("group", 1),
+        weight_shape,
+        given.get("strides", 1),
+        is_refused=is_bfloat16 or _is_refused(given),
+        is_quantised=any(
+            other.op_type in ("QuantizeLinear", "DequantizeLinear") for other in neighbours
+        ),
     ):
         raise Keep(reason)
     if given.get("output_shape"):
