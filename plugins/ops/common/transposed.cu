@@ -68,9 +68,10 @@ size_t workspace(const Call& call) {
   const RowMajorCopies copies(call, nullptr);
   const Call row_major = copies.call_like(call, call.launch);
   const size_t of_kernel = workspace_bound(call.op.cuda, row_major);
-  // Only packed weights take a kernel past both its limit and what the plain kernel needs.
-  const double of_plain = call.op.cuda.back()->workspace_bytes(row_major);
-  const double excess = std::max(of_kernel - std::max(row_major.workspace_limit(), of_plain), 0.0);
+  // Only packed weights may take the call past its limit.
+  const bool has_weight = std::ranges::any_of(
+      call.op.inputs, [](const Port& port) { return std::string_view(port.name) == "weight"; });
+  const double excess = has_weight ? std::max(of_kernel - row_major.workspace_limit(), 0.0) : 0;
   return std::min<double>(copies.bytes + of_kernel, call.workspace_limit() + excess);
 }
 
