@@ -139,9 +139,10 @@ class Trial:
         return functools.partial(model, images=self.images)
 
     def dense_layers(self) -> Callable[[], Any]:
-        """One CUDA graph from PyTorch, channels-last."""
+        """One CUDA graph from PyTorch, channels-last, with the norms folded away."""
         layout = torch.channels_last
-        model = copy.deepcopy(self.model).half().to(memory_format=layout)
+        model: Any = networks.with_norms_folded(self.model, nn.Conv2d)
+        model.half().to(memory_format=layout)
         shapes = [
             (1, 3, self.family.canvas_height, WIDTH),
             (PROPOSALS, CHANNELS, 7, 7),

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torchvision.ops import FrozenBatchNorm2d
 
 import trt_plugins
 from benchmarks import timing
@@ -54,17 +55,15 @@ def _error(actual: Any, expected: Any) -> float:
     return float(torch.stack(errors).max())
 
 
-def _with_norms_folded(model: nn.Module) -> nn.Module:
-    """A copy in which each deconvolution has taken in the norm after it.
-
-    Freezing would do so too, but in PyTorch 2.11 it scales the wrong axis of the weight.
-    """
+def with_norms_folded(model: nn.Module, kind: type[Any]) -> nn.Module:
+    """A copy in which each layer of this kind has taken in the batch norm that is listed after it."""
     model = copy.deepcopy(model)
-    for layers in [part for part in model.modules() if isinstance(part, nn.Sequential)]:
-        for at, (layer, norm) in enumerate(itertools.pairwise(list(layers))):
-            if isinstance(layer, nn.ConvTranspose2d) and isinstance(norm, nn.BatchNorm2d):
-                layers[at] = nn.utils.fuse_conv_bn_eval(layer, norm, transpose=True)
-                layers[at + 1] = nn.Identity()
+    for block in list(model.modules()):
+        for (name, layer), (norm_name, norm) in itertools.pairwise(list(block.named_children())):
+            if isinstance(layer, kind) and isinstance(norm, nn.BatchNorm2d | FrozenBatchNorm2d):
+                transposed = isinstance(layer, nn.ConvTranspose2d)
+                setattr(block, name, nn.utils.fuse_conv_bn_eval(layer, norm, transposed))
+                setattr(block, norm_name, nn.Identity())
     return model
 
 
@@ -111,7 +110,9 @@ class Trial:
 
     def compiled(self, accelerate: bool) -> Contender:
         layout = torch.channels_last
-        model: nn.Module = _with_norms_folded(self.model).to("cuda", memory_format=layout)  # type: ignore[call-overload]
+        # Freezing would fold these too, but PyTorch 2.11 scales the wrong axis of their weights.
+        model = with_norms_folded(self.model, nn.ConvTranspose2d)
+        model.to("cuda", memory_format=layout)  # type: ignore[call-overload]
         inputs = [x.contiguous(memory_format=layout) for x in self.on_gpu]
         if accelerate:
             model = trt_plugins.accelerate(model, memory_format=layout)

@@ -13,6 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import trt_plugins
+from benchmarks import sessions
 from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import runtimes
 
@@ -51,7 +52,7 @@ def measure(name: str, folder: Path) -> str:
     if exports_alone:
         torch.onnx.export(recipe.model.eval(), (*inputs, {}), other, verbose=False)
     else:
-        trt_plugins.convert(ours, other, portable=True)
+        sessions.write_fastest_standard_form(ours, other)
     counts = ", ".join(f"{count} `{op}`" for op, count in report.plugin_nodes.items())
     without = ("" if exports_alone else "portable: ") + describe(other, inputs)
     return f"| `{name}` | {size[0]}x{size[1]} | {counts} | {describe(ours, inputs)} | {without} |"

@@ -14,6 +14,7 @@ from benchmarks import timing
 from benchmarks.builders import Function
 from benchmarks.workloads import Row
 from models import networks
+from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import runtimes
 
 PEER = "standard ONNX"
@@ -34,6 +35,18 @@ class Holder(nn.Module):
         return self.function(*inputs, *self.weights)
 
 
+def write_fastest_standard_form(ours: Path, standard: Path) -> None:
+    """The portable form, but with MaxRoiPool. That form avoids it only for TensorRT's sake."""
+    model = storage.load_model(ours)
+    for node in (node for node in model.graph if node.op_type == "RoiMaxPool"):
+        if graphs.plugin_attributes(node)["convention"] == "torchvision":
+            node.domain, node.op_type = "", "MaxRoiPool"
+            for name in node.attributes.keys() - {"pooled_shape", "spatial_scale"}:
+                del node.attributes[name]
+    storage.write_model(model, standard)
+    trt_plugins.convert(standard, standard, portable=True)
+
+
 def compare(
     model: nn.Module, inputs: list[Tensor], runtime: str, threads: int = 0, **options: Any
 ) -> dict[str, Any]:
@@ -41,7 +54,7 @@ def compare(
     with tempfile.TemporaryDirectory() as folder:
         ours, standard = Path(folder, "ours.onnx"), Path(folder, "standard.onnx")
         trt_plugins.export(model, tuple(inputs), ours, input_names=names, check=False, **options)
-        trt_plugins.convert(ours, standard, portable=True)
+        write_fastest_standard_form(ours, standard)
         for path in (ours, standard):
             settings = onnxruntime.SessionOptions()
             settings.intra_op_num_threads = threads

@@ -79,6 +79,8 @@ def test_portable_form(name, dynamic, tmp_path):
                     for value, kind in zip(node.inputs, free, strict=True)
                 },
             )
+            # ONNX Runtime has fewer kernels from opset 22 on.
+            model.opset_imports[""], model.ir_version = (18, 22, 18)[seed % 3], 10
             storage.write_model(model, tmp_path / "ours.onnx")
             assert not trt_plugins.convert(
                 tmp_path / "ours.onnx", tmp_path / "standard.onnx", portable=True

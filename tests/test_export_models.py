@@ -205,3 +205,11 @@ def test_module_that_inherits_from_a_lookup(export):
     model = hosts.Function(lambda x: block.project(x))
     model.block = block
     export(model, feature_map(), dynamo=False)
+
+
+def test_portable_export_where_the_tracer_loses_ranks(export):
+    model, images = torchvision.models.optical_flow.raft_small(), torch.rand(2, 1, 3, 128, 160)
+    free = {name: {2: "height", 3: "width"} for name in "ab"}
+    options = {"input_names": ["a", "b"], "dynamic_axes": free, "kwargs": {"num_flow_updates": 1}}
+    report = export(model, *images, portable=True, dynamo=False, **options)
+    assert "by standard operators" in str(report) and len(report.checked_on) == 3

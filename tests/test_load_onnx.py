@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
-from support import onnx_files
+from support import hosts, onnx_files
 from support.onnx_files import random
 
 import trt_plugins
@@ -376,3 +376,18 @@ def test_frozen_norm_is_folded_unless_its_bias_would_be_slow(inputs, keeps_its_a
     onnxruntime.InferenceSession(special, options, providers=["CPUExecutionProvider"])
     left = {node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node}
     assert "Mul" not in left and ("Add" in left) == keeps_its_add
+
+
+@pytest.mark.gpu
+def test_portable_correlation_gets_a_cuda_graph(tmp_path):
+    def correlate(a, b):
+        return trt_plugins.ops.correlation(a, b, 9)
+
+    (a, b), path = torch.randn(2, 1, 4, 12, 13), tmp_path / "model.onnx"
+    trt_plugins.export(
+        hosts.Function(correlate), (a, b), path, portable=True, input_names=["a", "b"], dynamo=False
+    )
+    model = trt_plugins.load_onnx(path, device="cuda")
+    (actual,) = model(a=a.numpy(), b=b.numpy()).values()
+    assert model.captured_shapes, model.why_not
+    np.testing.assert_allclose(actual, correlate(a, b), atol=1e-5)

@@ -111,6 +111,8 @@ class Port:
     # Whether it is a map, [N, C, spatial...], which may be channels-last.
     follows_layout: bool = True
     since: int = 1
+    least_rank: int = 0
+    most_rank: int = 8
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,9 @@ from trt_plugins.onnx import graphs
 
 Size = Union[int, "Value"]
 END = 2**62
+_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+# ONNX Runtime's CUDA provider cannot capture a longer Concat in a CUDA graph.
+_MOST_CONCATENATED = 32
 
 
 def _binary(op_type: str, swapped: bool = False) -> Callable[["Value", Any], "Value"]:
@@ -35,7 +38,9 @@ class Value:
     __mul__, __rmul__ = _binary("Mul"), _binary("Mul", True)
     # ONNX truncates integers, so // is for values that are not negative.
     __truediv__ = __floordiv__ = _binary("Div")
-    __lt__, __ge__, __and__ = _binary("Less"), _binary("GreaterOrEqual"), _binary("And")
+    __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
+    __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
+    __and__ = _binary("And")
     __matmul__ = _binary("MatMul")
 
     @functools.cached_property
@@ -103,7 +108,7 @@ def product(sizes: Sequence[Size]) -> Size:
 class Builder:
     """Collects new nodes, which `graphs.replace` then puts into a graph."""
 
-    _RESULT_TYPES = dict.fromkeys(("Less", "GreaterOrEqual"), DataType.BOOL) | dict.fromkeys(
+    _RESULT_TYPES = dict.fromkeys(_COMPARISONS, DataType.BOOL) | dict.fromkeys(
         ("Shape", "ArgMax"), DataType.INT64
     )
 
@@ -169,6 +174,13 @@ class Builder:
             for at, raw in enumerate(node.outputs)
         ]
         return values[0] if outputs == 1 else values
+
+    def concatenated(self, parts: Sequence[Value], axis: int) -> Value:
+        if len(parts) > _MOST_CONCATENATED:
+            starts = range(0, len(parts), _MOST_CONCATENATED)
+            runs = [parts[start : start + _MOST_CONCATENATED] for start in starts]
+            return self.concatenated([self.concatenated(run, axis) for run in runs], axis)
+        return self.op("Concat", *parts, axis=axis)
 
     def range(self, count: Size) -> Value:
         return (

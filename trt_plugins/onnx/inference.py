@@ -82,7 +82,22 @@ def _learn(value: ir.Value, result: ir.Value) -> None:
         value.shape = ir.Shape([new if _is_anonymous(old) else old for old, new in pairs])
 
 
+def _learn_ranks_of_inputs(node: ir.Node) -> None:
+    """The TorchScript exporter loses ranks at free sizes. Most of our ports allow only one."""
+    if (op := native.op_table().get(node.op_type)) is None:
+        return
+    kernel = graphs.attributes_of(node).get("kernel_shape")
+    for at, value in enumerate(graphs.inputs_of(node)):
+        if value.type and value.shape is None and value.producer():
+            port = op.input(at)
+            if port.least_rank == port.most_rank:
+                value.shape = ir.Shape([None] * port.least_rank)
+            elif isinstance(kernel, Sequence) and kernel:
+                value.shape = ir.Shape([None] * (2 + len(kernel)))
+
+
 def _through_library(node: ir.Node) -> list[ir.Value]:
+    _learn_ranks_of_inputs(node)
     try:
         results = plugin_results(node)
     except PluginError as error:

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from trt_plugins.onnx import graphs
 
 TENSORRT_LARGEST_TOP_K = 3840
+_TENSORRT_MOST_AXES = 8
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Report:
     fused: list[str] = field(default_factory=list)
     #: Whether each captured lookup stores its volume, and the memory that the volume takes.
     lookups: list[str] = field(default_factory=list)
+    #: Each input of our nodes that another tool had made half precision, and that is float32 again.
+    repaired: list[str] = field(default_factory=list)
 
     def describe(self, model: ir.Model) -> None:
         """Fills in what the finished model holds."""
@@ -64,6 +67,7 @@ class Report:
             foreign = ", ".join(f"{count} {op}" for op, count in self.foreign_nodes.items())
             lines.append(f"Foreign nodes, which need their own library: {foreign}")
         for title, entries in (
+            ("Repaired", self.repaired),
             ("Replaced", self.replaced),
             ("Lookup", self.lookups),
             ("Fused", self.fused),
@@ -96,6 +100,12 @@ def _tensorrt_objection(node: ir.Node) -> str | None:
         len(graphs.sizes_of(value)) > 4 for value in graphs.inputs_of(node)
     ):
         return "it samples only 4-D tensors"
+    if any(len(value.shape or ()) > _TENSORRT_MOST_AXES for value in node.outputs):
+        return f"its tensors have at most {_TENSORRT_MOST_AXES} axes"
+    if graphs.is_standard(node, "ConvTranspose") and ir.DataType.BFLOAT16 in (
+        value.dtype for value in graphs.inputs_of(node)
+    ):
+        return "it has no such layer in bfloat16"
     if graphs.is_standard(node, "TopK") and graphs.top_k_count(node) > TENSORRT_LARGEST_TOP_K:
         return f"it takes at most {TENSORRT_LARGEST_TOP_K} values"
     if graphs.is_standard(node, "MaxPool", "AveragePool"):

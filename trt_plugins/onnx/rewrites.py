@@ -247,10 +247,13 @@ def is_candidate(node: ir.Node) -> bool:
 
 
 def cannot_run(node: ir.Node, opset: int) -> bool:
-    """Whether a standard node must pass through ours to reach a form that ONNX Runtime runs."""
+    """Whether a standard node must pass through ours to reach a form that the runtimes run."""
     if graphs.is_standard(node, "MaxRoiPool"):
         return opset >= FIRST_OPSET_WITHOUT_KERNEL
-    return graphs.is_standard(node, "ConvTranspose") and _is_refused(graphs.attributes_of(node))
+    if not graphs.is_standard(node, "ConvTranspose"):
+        return False
+    is_bfloat16 = any(value.dtype == DataType.BFLOAT16 for value in graphs.inputs_of(node))
+    return is_bfloat16 or _is_refused(graphs.attributes_of(node))
 
 
 def _check_ports(site: Site) -> None:

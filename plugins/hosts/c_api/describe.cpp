@@ -34,7 +34,8 @@ void write(std::ostream& out, const AttributeSpec& spec) {
 void write(std::ostream& out, const Port& port) {
   constexpr const char* kRoles[] = {"features", "coordinates", "indices", "sums", "integers"};
   constexpr const char* kPresences[] = {"required", "optional", "variadic"};
-  out << R"({"name":)" << std::quoted(port.name) << R"(,"role":)"
+  out << R"({"name":)" << std::quoted(port.name) << R"(,"least_rank":)" << port.least_rank
+      << R"(,"most_rank":)" << port.most_rank << R"(,"role":)"
       << std::quoted(kRoles[static_cast<int>(port.role)]) << R"(,"presence":)"
       << std::quoted(kPresences[static_cast<int>(port.presence)]) << R"(,"follows_layout":)"
       << port.follows_layout << R"(,"since":)" << port.since << '}';

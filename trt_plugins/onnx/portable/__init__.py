@@ -21,7 +21,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "Deconv": convolution.deconv,
     "ConvND": convolution.conv,
     "RoiMaxPool": roi.roi_max_pool,
-    "RoiPyramid": detection.roi_pyramid,
+    "RoiPyramid": roi.roi_pyramid,
     "Nms": detection.nms,
     "TopScores": detection.top_scores,
     "CornerPool": pooling.corner_pool,

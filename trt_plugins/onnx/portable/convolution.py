@@ -1,5 +1,7 @@
 from typing import Any
 
+from onnx_ir import DataType
+
 from trt_plugins.onnx import graphs
 from trt_plugins.onnx.builder import Builder, Size, Value, larger
 from trt_plugins.onnx.portable.windows import Axis, axes_of
@@ -39,8 +41,16 @@ def deconv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **giv
     rank = len(graphs.sizes_of(x.raw)) - 2
     if rank > MOST_AXES:
         raise NotImplementedError("ConvTranspose takes at most three spatial axes")
-    settings = {name: given[name] for name in ("strides", "dilations", "group") if given[name]}
     begins, ends = _crops(x, weight, given)
+    # Neither TensorRT nor ONNX Runtime has a bfloat16 ConvTranspose.
+    working = DataType.FLOAT if x.type == DataType.BFLOAT16 else x.type
+    x, weight, bias, own_type = (
+        x.cast(working),
+        weight.cast(working),
+        bias and bias.cast(working),
+        x.type,
+    )
+    settings = {name: given[name] for name in ("strides", "dilations", "group") if given[name]}
     strides = given["strides"] or [1] * rank
     if all(
         isinstance(begin, int) and begin >= 0 and -end < stride
@@ -53,10 +63,10 @@ def deconv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **giv
             output_padding=[max(-end, 0) for end in ends],
             **settings,
         )
-        return _finish(y, None, rank, given)
+        return _finish(y, None, rank, given).cast(own_type)
     y = x.apply("ConvTranspose", weight, **settings)
     y = y.pad([0 - begin for begin in begins], [0 - end for end in ends])
-    return _finish(y, bias, rank, given)
+    return _finish(y, bias, rank, given).cast(own_type)
 
 
 def _convolve(

@@ -10,6 +10,15 @@ from trt_plugins.onnx.builder import Builder, Size, Value
 _REAL = DataType.FLOAT
 
 
+def _is_along_x(coords: Value, radius: Sequence[int]) -> bool:
+    """Whether each pixel has one coordinate, as in stereo. Such a window has no height."""
+    if isinstance(coords.shape[1], int):
+        return coords.shape[1] == 1
+    if radius[0] == 0:
+        raise NotImplementedError("the file does not say whether a pixel has one coordinate or two")
+    return False
+
+
 def _sample(
     g: Builder,
     coords: Value,
@@ -38,7 +47,7 @@ def corr_lookup(
 ) -> Value:
     """Builds the all-pairs volume, which the lookups of one pyramid share."""
     batch, channels, height, width = fmap1.shape
-    along_x, volumes = coords.shape[1] == 1, []
+    along_x, volumes = _is_along_x(coords, radius), []
     for level in levels:
         rows, columns = 1 if along_x else level.shape[2], level.shape[3]
         key = fmap1.raw, level.raw, along_x

@@ -112,7 +112,7 @@ def correlation(
         grouped = terms.reshape(batch * group, channels // group, *sizes) if group > 1 else terms
         planes.append(grouped.apply("ReduceSum", [1]))
     count = group * len(planes)
-    volume = g.op("Concat", *planes, axis=1).reshape(batch, count, *sizes)
+    volume = g.concatenated(planes, axis=1).reshape(batch, count, *sizes)
     if math.prod(kernel) * math.prod(strides) > 1:
         weight = 1 / math.prod(kernel) if reduction == "mean" else 1
         window = g.constant(np.full((count, 1, *kernel), weight), a.type)

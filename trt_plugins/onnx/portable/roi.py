@@ -1,17 +1,69 @@
-"""ROI pooling, as ONNX's MaxRoiPool, which has torchvision's rounding and only float32.
+"""Pooling from boxes.
 
-From opset 22 on, ONNX Runtime has no kernel for that operator, and a Loop over the boxes serves.
+Each step of a Loop gathers one pixel for every bin of every box. So only the number of steps depends
+on the boxes, and no shape does, which TensorRT demands. It has no MaxRoiPool.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from onnx_ir import DataType
 
-from trt_plugins.onnx.builder import END, Builder, Size, Value
+from trt_plugins.onnx.builder import Builder, Size, Value
 
-REAL = DataType.FLOAT
+REAL, INDEX = DataType.FLOAT, DataType.INT64
+#: From this opset on, ONNX Runtime runs neither MaxRoiPool nor RoiAlign.
 FIRST_OPSET_WITHOUT_KERNEL = 22
+_LARGEST_COORDINATE = 2**24
+
+
+def _fields(boxes: Value) -> list[Value]:
+    """Each box's image, x1, y1, x2 and y2, as `[boxes, 1, 1]`."""
+    return [boxes.slice([1], [at], [at + 1]).apply("Unsqueeze", [2]) for at in range(5)]
+
+
+def _bin_numbers(g: Builder, bins: Sequence[int]) -> tuple[Value, Value]:
+    """As a column and as a row, so that with `_fields` they give `[boxes, bins down, bins across]`."""
+    return g.constant(np.arange(bins[0])[:, None], REAL), g.constant(np.arange(bins[1]), REAL)
+
+
+def _real(g: Builder, size: Size) -> Value:
+    return g.op("Cast", [size], to=REAL)
+
+
+def _largest(counts: Value) -> Value:
+    """At least 1, also of no boxes."""
+    padded = counts.apply("Reshape", [-1]).apply("Pad", [0, 1], 1)
+    return padded.apply("ReduceMax", keepdims=0).cast(INDEX)
+
+
+class _Pixels:
+    """Reads a map at one pixel for each bin."""
+
+    def __init__(self, x: Value, images: Value) -> None:
+        batch, channels, height, self._width = x.shape
+        self._table = (
+            x.cast(REAL).permute(0, 2, 3, 1).reshape(batch * height * self._width, channels)
+        )
+        self._first_rows = images.cast(INDEX) * height
+
+    def at(self, rows: Value, columns: Value) -> Value:
+        """`[boxes, bins down, bins across, channels]`, from whole numbers that lie in the map."""
+        places = (rows.cast(INDEX) + self._first_rows) * self._width + columns.cast(INDEX)
+        return places.graph.op("Gather", self._table, places)
+
+
+def _over_offsets(
+    counts: Sequence[Value], start: Value, step: Callable[[Value, Value, Value], Value]
+) -> Value:
+    """A Loop that calls step(result, down, across) for each offset below the two counts."""
+    g, body = start.graph, Builder(start.graph.opset)
+    number, going = body.argument(INDEX, 0), body.argument(DataType.BOOL, 0)
+    result, down = body.argument(REAL, 4), number // counts[1]
+    stepped = step(result, down.cast(REAL), (number - down * counts[1]).cast(REAL))
+    graph = body.subgraph([number, going, result], [going.apply("Identity"), stepped])
+    always = g.constant(True, DataType.BOOL)
+    return g.op("Loop", counts[0] * counts[1], always, start, body=graph, result=REAL)
 
 
 def _round_away(value: Value) -> Value:
@@ -21,81 +73,44 @@ def _round_away(value: Value) -> Value:
     return (whole + (size - whole >= 0.5).cast(REAL)) * value.apply("Sign")
 
 
-def _box_per_bin(g: Builder, boxes: Value, bins: Sequence[int], scale: float) -> Value:
-    """mmcv does not round its boxes, so each bin becomes a box of its own. An empty one lies outside."""
-    count = boxes.shape[0]
-    image, x1, y1, x2, y2 = (
-        boxes.slice([1], [at], [at + 1]).reshape(count, 1, 1, 1) for at in range(5)
+def _bin_edges(
+    low: Value, high: Value, numbers: Value, bins: int, scale: float, convention: str
+) -> tuple[Value, Value]:
+    """Where each bin starts and stops along one axis. mmcv alone does not round the corners."""
+    if convention == "mmcv":
+        start = low * scale
+        step = ((high + 1) * scale - start) / bins
+        starts = (numbers * step + start).apply("Floor")
+        stops = ((numbers + 1) * step + start).apply("Ceil")
+        return starts, low.graph.op("Where", step > 0, stops, starts)
+    start = _round_away(low * scale)
+    step = (_round_away(high * scale) - start + 1).apply("Max", 1) / bins
+    return (numbers * step).apply("Floor") + start, ((numbers + 1) * step).apply("Ceil") + start
+
+
+def _maxima(x: Value, boxes: Value, bins: Sequence[int], scale: float, convention: str) -> Value:
+    g, (images, x1, y1, x2, y2) = x.graph, _fields(boxes)
+    axes = zip((y1, x1), (y2, x2), _bin_numbers(g, bins), bins, x.shape[2:], strict=True)
+    top, bottom, left, right = (
+        edge.apply("Max", 0).apply("Min", _real(g, size))
+        for low, high, numbers, count, size in axes
+        for edge in _bin_edges(low, high, numbers, count, scale, convention)
     )
-    firsts, lasts = [], []
-    for low, high, shape in ((x1, x2, (bins[1], 1)), (y1, y2, (bins[0], 1, 1))):
-        start, position = low * scale, np.arange(shape[0]).reshape(shape)
-        extent = (high + 1) * scale - start
-        first = (g.constant(position, REAL) * (extent / shape[0]) + start).apply("Floor")
-        last = (g.constant(position + 1, REAL) * (extent / shape[0]) + start).apply("Ceil") - 1
-        filled = (0 - extent < 0) & (last >= first)
-        firsts.append(g.op("Where", filled, first, -1))
-        lasts.append(g.op("Where", filled, last, -1))
-    fields = [field.apply("Expand", [1, *bins, 1]) for field in (image, *firsts, *lasts)]
-    return g.op("Concat", *fields, axis=3).reshape(count * (bins[0] * bins[1]), 5)
+    last_row, last_column = ((edge - 1).apply("Max", 0) for edge in (bottom, right))
+    pixels = _Pixels(x, images)
 
+    def step(best: Value, down: Value, across: Value) -> Value:
+        # A smaller bin repeats its last pixel.
+        rows, columns = (
+            (down + top).apply("Min", last_row),
+            (across + left).apply("Min", last_column),
+        )
+        return best.apply("Max", pixels.at(rows, columns))
 
-def _bin_edges(low: Value, high: Value, bins: int, size: Size) -> tuple[Value, Value]:
-    """Where each bin starts and stops along one axis, as `[boxes, bins]`, from rounded corners."""
-    g = low.graph
-    step = (high - low + 1).apply("Max", 1) / bins
-    starts = (g.constant(np.arange(bins), REAL) * step).apply("Floor") + low
-    stops = (g.constant(np.arange(bins) + 1, REAL) * step).apply("Ceil") + low
-    limit = g.op("Cast", [size], to=REAL)
-    starts, stops = (
-        edge.apply("Max", 0).apply("Min", limit).cast(DataType.INT64) for edge in (starts, stops)
-    )
-    return starts, stops
-
-
-def _maxima_along(window: Value, axis: int, starts: Value, stops: Value) -> Value:
-    """Replaces one axis of a `[C, H, W]` window by its bins. An empty bin is not yet 0."""
-    g = window.graph
-    widest = (stops - starts).apply("ReduceMax", keepdims=0).apply("Max", 1)
-    # A narrower bin repeats its last cell.
-    cells = starts.apply("Unsqueeze", [1]) + g.op("Range", 0, widest, 1)
-    cells = cells.apply("Min", (stops - 1).apply("Unsqueeze", [1])).apply("Max", 0)
-    return window.apply("Gather", cells, axis=axis).apply("ReduceMax", [axis + 1], keepdims=0)
-
-
-def _pool_in_a_loop(x: Value, boxes: Value, bins: Sequence[int], scale: float) -> Value:
-    g, (_, channels, height, width) = x.graph, x.shape
-    features, images = x.cast(REAL), boxes.slice([1], [0], [1]).cast(DataType.INT64)
-    x1, y1, x2, y2 = (_round_away(boxes.slice([1], [at], [at + 1]) * scale) for at in range(1, 5))
-    edges = [*_bin_edges(y1, y2, bins[0], height), *_bin_edges(x1, x2, bins[1], width)]
-
-    body = Builder(g.opset)
-    box, going = body.argument(DataType.INT64, 0), body.argument(DataType.BOOL, 0)
-    image, top, bottom, left, right = (body.op("Gather", table, box) for table in [images, *edges])
-    # The window reaches one cell further each way, so that it has cells even for a box outside.
-    row, column = ((edge.slice([0], [0], [1]) - 1).apply("Max", 0) for edge in (top, left))
-    last_row, last_column = (edge.slice([0], [-1], [END]) + 1 for edge in (bottom, right))
-    window = body.op(
-        "Slice", features, [image, row, column], [image + 1, last_row, last_column], [0, 2, 3]
-    ).apply("Squeeze", [0])
-    rows = _maxima_along(window, 1, top - row, bottom - row)
-    maxima = _maxima_along(rows, 2, left - column, right - column)
-    filled = (top < bottom).apply("Unsqueeze", [1]) & (left < right)
-    graph = body.subgraph(
-        [box, going], [going.apply("Identity"), body.op("Where", filled, maxima, 0)]
-    )
-    count = g.op("Shape", boxes, end=1)
-    pooled = g.op(
-        "Loop", count.apply("Squeeze"), g.constant(True, DataType.BOOL), body=graph, result=REAL
-    )
-    return pooled.reshape(count, channels, *bins)
-
-
-def _pool(x: Value, boxes: Value, bins: Sequence[int], scale: float) -> Value:
-    """With torchvision's rounding, in float32."""
-    if x.graph.opset >= FIRST_OPSET_WITHOUT_KERNEL:
-        return _pool_in_a_loop(x, boxes, bins, scale)
-    return x.cast(REAL).apply("MaxRoiPool", boxes, pooled_shape=bins, spatial_scale=scale)
+    counts = _largest(bottom - top), _largest(right - left)
+    maxima = _over_offsets(counts, pixels.at(last_row, last_column), step)
+    is_filled = ((top < bottom) & (left < right)).apply("Unsqueeze", [3])
+    return g.op("Where", is_filled, maxima, 0).permute(0, 3, 1, 2)
 
 
 def roi_max_pool(
@@ -107,11 +122,110 @@ def roi_max_pool(
     spatial_scale: float,
     convention: str,
 ) -> Value:
-    if convention == "mmcv":
-        y = _pool(x, _box_per_bin(g, boxes, pooled_shape, spatial_scale), [1, 1], 1.0)
-        return y.reshape(boxes.shape[0], *pooled_shape, x.shape[1]).permute(0, 3, 1, 2).cast(x.type)
     if convention == "cntk_relative":
         sizes, spatial_scale = g.op("Cast", [x.shape[3], x.shape[2]], to=REAL), 1.0
         corner, extent = (_round_away(boxes.slice([1], [at], [at + 2]) * sizes) for at in (1, 3))
         boxes = g.op("Concat", boxes.slice([1], [0], [1]), corner, corner + extent - 1, axis=1)
-    return _pool(x, boxes, pooled_shape, spatial_scale).cast(x.type)
+    return _maxima(x, boxes, pooled_shape, spatial_scale, convention).cast(x.type)
+
+
+class _Samples:
+    """Where RoIAlign samples each bin along one axis."""
+
+    def __init__(
+        self, start: Value, extent: Value, numbers: Value, bins: int, ratio: int, size: Size
+    ) -> None:
+        g, bin_size = start.graph, extent / bins
+        self.count = g.constant(ratio, REAL) if ratio else bin_size.apply("Ceil").apply("Max", 1)
+        self._bin_starts, self._spacing = start + numbers * bin_size, bin_size / self.count
+        self._size = _real(g, size)
+        self._last = self._size - 1
+
+    def neighbours(self, number: Value) -> list[tuple[Value, Value]]:
+        """The two cells around each bin's sample of this number, and their shares of the average."""
+        positions = (number + 0.5) * self._spacing + self._bin_starts
+        is_counted = (positions >= -1) & (positions <= self._size) & (number < self.count)
+        share = is_counted.cast(REAL) / self.count
+        clamped = positions.apply("Max", 0).apply("Min", self._last)
+        before = clamped.apply("Floor")
+        after, fraction = (before + 1).apply("Min", self._last), clamped - before
+        return [(before, share * (1 - fraction)), (after, share * fraction)]
+
+
+def _averages_in_a_loop(
+    x: Value, boxes: Value, bins: Sequence[int], scale: float, ratio: int, aligned: int
+) -> Value:
+    g, (images, *corners) = x.graph, _fields(boxes)
+    x1, y1, x2, y2 = (corner * scale - 0.5 * aligned for corner in corners)
+    extents = [side if aligned else side.apply("Max", 1) for side in (y2 - y1, x2 - x1)]
+    down, across = _bin_numbers(g, bins)
+    rows = _Samples(y1, extents[0], down, bins[0], ratio, x.shape[2])
+    columns = _Samples(x1, extents[1], across, bins[1], ratio, x.shape[3])
+    pixels = _Pixels(x, images)
+
+    def step(total: Value, down: Value, across: Value) -> Value:
+        in_rows, in_columns = rows.neighbours(down), columns.neighbours(across)
+        for row, row_share in in_rows:
+            for column, column_share in in_columns:
+                share = (row_share * column_share).apply("Unsqueeze", [3])
+                total = total + share * pixels.at(row, column)
+        return total
+
+    zeros = g.filled([boxes.shape[0], *bins, x.shape[1]], REAL)
+    counts = _largest(rows.count), _largest(columns.count)
+    return _over_offsets(counts, zeros, step).permute(0, 3, 1, 2)
+
+
+def _averages(
+    x: Value, boxes: Value, bins: Sequence[int], scale: float, ratio: int, aligned: int
+) -> Value:
+    if x.graph.opset >= FIRST_OPSET_WITHOUT_KERNEL:
+        return _averages_in_a_loop(x, boxes, bins, scale, ratio, aligned)
+    return x.cast(REAL).apply(
+        "RoiAlign",
+        boxes.slice([1], [1], [5]),
+        boxes.apply("Gather", x.graph.constant(0), axis=1).cast(INDEX),
+        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+        output_height=bins[0],
+        output_width=bins[1],
+        sampling_ratio=ratio,
+        spatial_scale=scale,
+    )
+
+
+def roi_pyramid(
+    g: Builder,
+    boxes: Value,
+    *levels: Value,
+    pooled_shape: Sequence[int],
+    spatial_scales: Sequence[float],
+    area_thresholds: Sequence[float],
+    sampling_ratio: int,
+    aligned: int,
+    mode: str,
+    convention: str,
+) -> Value:
+    """Every level pools every box. Those that are not its own shrink to a point, and are masked."""
+    image, x1, y1, x2, y2 = (boxes.slice([1], [at], [at + 1]) for at in range(5))
+    area = (x2 - x1) * (y2 - y1)
+    is_pooled = (image >= 0) & (image < g.op("Cast", [levels[0].shape[0]], to=REAL))
+    if mode == "average" and aligned and sampling_ratio == 0:
+        # Such a box has no samples, which runtimes do not expect.
+        is_pooled &= (x1 < x2) & (y1 < y2)
+    result = g.constant(0, REAL)
+    for at, (level, scale) in enumerate(zip(levels, spatial_scales, strict=True)):
+        is_own = is_pooled
+        for corner in (x1, y1, x2, y2):
+            is_own &= (corner * scale).apply("Abs") < _LARGEST_COORDINATE
+        if at > 0:
+            is_own &= area >= area_thresholds[at - 1]
+        if at < len(area_thresholds):
+            is_own &= area < area_thresholds[at]
+        own = g.op("Where", is_own, boxes, g.constant([0, 0, 0, 1, 1], REAL))
+        own.shape = boxes.shape
+        if mode == "max":
+            pooled = _maxima(level, own, pooled_shape, scale, convention)
+        else:
+            pooled = _averages(level, own, pooled_shape, scale, sampling_ratio, aligned)
+        result = g.op("Where", is_own.apply("Unsqueeze", [2, 3]), pooled, result)
+    return result.cast(levels[0].type)
