@@ -5,6 +5,7 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 CUDAARCHS ?= $(if $(GPU),native,80)
 EXTRAS ?= export,$(if $(GPU),cuda,cpu)
 LEAN_VERSIONS := 10.16.1.11 11.4.0.106
+RTX_VERSION := 1.7.1.116
 JOBS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -28,7 +29,7 @@ library: .venv/installed
 demo: library
 	.venv/bin/python -m examples.demo $(if $(LEFT)$(RIGHT),"$$LEFT" "$$RIGHT")
 
-test: library $(LEAN)
+test: library $(LEAN) build/tensorrt-rtx/$(RTX_VERSION)
 	$(PYTEST) -m "not serial"
 	$(if $(GPU),.venv/bin/python -m pytest -q -m serial)
 
@@ -73,6 +74,10 @@ clean:
 # NVIDIA's lean runtimes, which load plugins without a GPU. Their tests skip where there is no wheel.
 build/tensorrt-lean/%: | .venv/installed
 	$(PIP) --no-deps --target $@ tensorrt-lean-cu13-libs==$* tensorrt-lean-cu13-bindings==$* || test "$$(uname -m)" != x86_64
+
+# A TensorRT builder that needs no GPU, and has no plugins.
+build/tensorrt-rtx/%: | .venv/installed
+	$(PIP) --no-deps --target $@ tensorrt-rtx-cu13-libs==$* tensorrt-rtx-cu13-bindings==$* || test "$$(uname -m)" != x86_64
 
 build/third-party/installed: export/requirements.txt tests/full/requirements.txt | .venv/installed
 	$(PIP) --no-deps --upgrade --target build/third-party $(addprefix -r ,$^)

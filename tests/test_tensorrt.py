@@ -15,6 +15,7 @@ from trt_plugins import PluginError, native
 from trt_plugins.cli import main
 from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import comparison, profiles, runtimes, samples
+from trt_plugins.runtime.engine import Engine
 
 ROOT = Path(__file__).parents[1]
 needs_builder = pytest.mark.skipif(
@@ -130,6 +131,47 @@ def test_bad_ranges_are_named_before_anything_is_built(shapes, message, roi_file
         trt_plugins.build_engine(roi_file[0], roi_file[0].with_suffix(".engine"), shapes=shapes)
 
 
+class Recorder:
+    """In place of Polygraphy's runner. It notes what `Engine` asks of it, and computes nothing."""
+
+    is_active = True
+
+    def __init__(self):
+        self.events = []
+
+    def get_input_metadata(self, use_numpy_dtypes):
+        return {"x": None}
+
+    def activate(self):
+        self.events.append("activate")
+
+    def deactivate(self):
+        self.events.append("deactivate")
+
+    def infer(self, feed, copy_outputs_to_host):
+        self.events.append(feed["x"])
+        return {}
+
+
+def test_runner_restarts_between_arrays_and_tensors(device):
+    engine = Engine(runner := Recorder())
+    for x in (np.ones(2), np.ones(2), torch.ones(2, device=device), np.ones(2)):
+        engine(x=x)
+    restart, events = ["deactivate", "activate"], runner.events
+    steps = [event if isinstance(event, str) else "run" for event in events]
+    assert steps == ["run", "run", *restart, "run", *restart, "run"]
+
+
+@pytest.mark.gpu
+def test_runner_gets_no_null_or_unaligned_address():
+    engine, whole = Engine(runner := Recorder()), torch.arange(9.0, device="cuda")
+    for x in (whole, whole[1:], whole[:0]):
+        engine(x=x)
+    aligned, moved, empty = runner.events
+    assert aligned.data_ptr() == whole.data_ptr() and not empty.is_cuda
+    assert moved.data_ptr() % 256 == 0 and torch.equal(moved, whole[1:])
+
+
 @needs_builder
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
@@ -165,6 +207,9 @@ def test_engine_with_a_changing_box_count(roi_file):
             engine(**{name: torch.tensor(x).cuda() for name, x in inputs.items()})["y"].cpu(),
             expected,
         )
+    unaligned = {name: torch.tensor(x).cuda().flatten() for name, x in feed.items()}
+    views = {name: x.repeat(2)[len(x) :].view(feed[name].shape) for name, x in unaligned.items()}
+    np.testing.assert_array_equal(engine(views)["y"].cpu(), engine(feed)["y"])
 
 
 @needs_builder

@@ -106,6 +106,14 @@ def test_channels_last_workspace_covers_smaller_shapes(name, device, dtype):
     assert_matches(actual, nodes.run_guarded(call), dtype)
 
 
+def test_failed_workspace_query_asks_for_more_than_any_gpu_has(capfd):
+    """TensorRT would take 0 at its word, and the kernel would write past it."""
+    weight = "float32", (1, 1, 3)
+    usual, impossible = ([("float32", (1, 1, size)), weight] for size in (4, 0))
+    layer = tensorrt_host.Layer(tensorrt_host.creators("cpu")["ConvND", 1], {}, usual, impossible)
+    assert layer.report.workspace > 2**50 and "a spatial size of x" in capfd.readouterr().err
+
+
 def test_formats_that_were_not_offered_are_refused(capfd):
     call = nodes.NodeCall("Correlation", {"shifts": (3, 3)}, [torch.zeros(1, 3, 4, 4).half()] * 2)
     creator, types = tensorrt_host.creators("cpu")["Correlation", 1], call.types()

@@ -78,7 +78,13 @@ def as_arrays(outputs):
     return {name: y.numpy(force=True) for name, y in outputs.items()}
 
 
-def run_file(path, **inputs):
+def run_file(path, device="cpu", **inputs):
+    if device == "cuda":
+        # A shape has earned its CUDA graph by the second call.
+        model = trt_plugins.load_onnx(path, device=device, tf32=False)
+        results = [model(as_arrays(inputs)) for _ in range(2)]
+        assert model.captured_shapes and not model.why_not, model.why_not
+        return results[-1]
     session = trt_plugins.ort_session(path, ["CPUExecutionProvider"])
     results = session.run(None, as_arrays(inputs))
     return dict(zip([output.name for output in session.get_outputs()], results, strict=True))

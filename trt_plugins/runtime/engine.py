@@ -1,10 +1,12 @@
 """TensorRT engines, built and run through Polygraphy."""
 
 import contextlib
+import glob
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -13,6 +15,9 @@ from trt_plugins.errors import PluginError, import_extra
 from trt_plugins.onnx import storage
 from trt_plugins.runtime import profiles
 from trt_plugins.runtime.progress import progress_monitor
+
+# In bytes, of every input of an engine.
+_ALIGNMENT = 256
 
 
 def register_plugins(trt: Any) -> None:
@@ -31,11 +36,16 @@ def _through_polygraphy(action: str) -> Iterator[Any]:
     from polygraphy.exception import PolygraphyException
     from polygraphy.logger import G_LOGGER
 
+    # Polygraphy's exception says only that a step failed. TensorRT gives its reason to the log.
     try:
-        with G_LOGGER.verbosity(G_LOGGER.WARNING):
+        with (
+            G_LOGGER.verbosity(G_LOGGER.WARNING),
+            mock.patch.object(G_LOGGER, "error", wraps=G_LOGGER.error) as log,
+        ):
             yield backend
     except PolygraphyException as error:
-        raise PluginError(f"TensorRT could not {action}: {error}") from None
+        reasons = dict.fromkeys(" ".join(str(call.args[0]).split()) for call in log.call_args_list)
+        raise PluginError(f"TensorRT could not {action}: {'; '.join(reasons) or error}") from None
 
 
 def build_engine(
@@ -71,9 +81,13 @@ def build_engine(
         builder, network, parser = backend.network_from_onnx_path(
             str(onnx_path), strongly_typed=True
         )
-        profile = backend.Profile()
-        for name, bounds in (shapes or {}).items():
-            profile.add(name, *map(tuple, bounds))
+        profile, ranges = backend.Profile(), dict(shapes or {})
+        for tensor in map(network.get_input, range(network.num_inputs)):
+            if not tensor.is_shape_tensor:
+                ranges.setdefault(tensor.name, [tensor.shape] * 3)
+        for name, bounds in ranges.items():
+            # Polygraphy reads a name as a pattern.
+            profile.add(glob.escape(name), *map(tuple, bounds))
         # The configuration does not keep its monitor alive.
         monitor = (
             progress_monitor(trt)
@@ -105,6 +119,17 @@ def native_array(data: Any) -> np.ndarray:
     return np.asarray(array, dtype, order="C")
 
 
+def _bindable(x: Any) -> Any:
+    """An input whose address TensorRT will take: aligned, and not null."""
+    if not hasattr(x, "detach"):
+        return native_array(x)
+    x = x.detach().contiguous()
+    if not x.numel():
+        # On the GPU it would have no address. For data on the host, the runner lends one.
+        return x.cpu()
+    return x.clone() if x.is_cuda and x.data_ptr() % _ALIGNMENT else x
+
+
 class Engine:
     """Call it with each input by name, as keywords or one mapping. It gives each output by name.
 
@@ -115,20 +140,26 @@ class Engine:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self.input_names = list(runner.get_input_metadata(use_numpy_dtypes=False))
+        self._last_was_for_pytorch: bool | None = None
+
+    def _suit_buffers(self, for_pytorch: bool) -> None:
+        """The runner keeps the kind of output buffer that its first call needed, until it restarts."""
+        if self._last_was_for_pytorch not in (None, for_pytorch) and self._runner.is_active:
+            self._runner.deactivate()
+            self._runner.activate()
+        self._last_was_for_pytorch = for_pytorch
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
         feed = {**(inputs or {}), **named}
         if set(feed) != set(self.input_names):
             raise PluginError(f"got the inputs {sorted(feed)}, expected {self.input_names}")
         tensors = [x for x in feed.values() if getattr(x, "is_cuda", False)]
-        feed = {
-            name: x.detach().contiguous() if hasattr(x, "detach") else native_array(x)
-            for name, x in feed.items()
-        }
+        feed = {name: _bindable(x) for name, x in feed.items()}
         # The runner has a stream of its own, and reuses its output buffers.
         wait = sys.modules["torch"].cuda.current_stream().synchronize if tensors else lambda: None
         wait()
         with _through_polygraphy("run the engine"):
+            self._suit_buffers(for_pytorch=any(hasattr(x, "detach") for x in feed.values()))
             outputs = self._runner.infer(feed, copy_outputs_to_host=not tensors)
         copies = {
             name: y.clone() if hasattr(y, "clone") else y.copy() for name, y in outputs.items()

@@ -146,7 +146,8 @@ class Plugin final : public IPluginV3,
         tensors.push_back(tensor_of(ranges[at].desc, ranges[at].max));
       return tensors;
     };
-    size_t bytes = 0;
+    // This call has no way to fail. No GPU has so much, so the build fails instead of a later run.
+    size_t bytes = size_t{1} << 60;
     guarded([&] {
       bytes = workspace_bound(state_.node, largest(inputs, input_count),
                               largest(outputs, output_count));
