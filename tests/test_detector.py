@@ -136,7 +136,7 @@ def test_unknown_parts_are_refused_by_name():
 
 
 @pytest.mark.parametrize("kind", ["mask", "keypoint"])
-def test_file_finds_the_same_in_unseen_images(kind, tmp_path):
+def test_file_finds_the_same_in_unseen_images(kind, device, tmp_path):
     model, path = detectors.torchvision_rcnn(kind), tmp_path / "model.onnx"
     wrapped = trt_plugins.detector(model, paste_masks=True)
     example = detectors.photos(["astronaut", "coffee"], 80, 100)
@@ -146,7 +146,7 @@ def test_file_finds_the_same_in_unseen_images(kind, tmp_path):
     assert len(report.checked_on) == 2 + len(free) and not report.departures + report.not_compared
     detectors.assert_sizes_are_fixed(path)
     images = detectors.photos(UNSEEN + ["coffee"] * len(free), 80, 100)
-    actual = detectors.run_file(path, images=images)
+    actual = detectors.run_file(path, device, images=images)
     assert list(actual) == wrapped.output_names and actual["count"].all()
     detectors.assert_same_detections(actual, own_prediction(model, images))
 

@@ -9,7 +9,7 @@ from support.compare import assert_matches
 
 import trt_plugins
 from trt_plugins import ops
-from trt_plugins.runtime.session import CPU, CUDA, TENSORRT, _with_shim
+from trt_plugins.runtime.session import CPU, CUDA, TENSORRT, with_shim
 
 WEIGHT = torch.linspace(-1, 1, 9 * 16 * 16).sin().view(9, 16, 4, 4)
 
@@ -84,6 +84,25 @@ def test_options_may_be_reused(model):
         assert_matches(hosts.run_session(hosts.session(model, options=options), [x]), network(x))
 
 
+def test_options_that_hold_our_library_already(model):
+    options, x = hosts.onnxruntime.SessionOptions(), example()
+    options.register_custom_ops_library(trt_plugins.library_path())
+    first = hosts.session(model, options=options)
+    # These have the settings of the first, and not its library.
+    second = hosts.session(model, options=first.get_session_options())
+    assert_matches(hosts.run_session(second, [x]), network(x))
+
+
+def test_providers_on_the_options_are_kept(model, recwarn):
+    options = hosts.onnxruntime.SessionOptions()
+    if not hasattr(options, "add_provider_for_devices"):
+        pytest.skip("needs ONNX Runtime 1.23")
+    devices = [device for device in hosts.onnxruntime.get_ep_devices() if device.ep_name == CPU]
+    options.add_provider_for_devices(devices[:1], {})
+    assert trt_plugins.ort_session(model, options=options).get_providers() == [CPU]
+    assert not recwarn
+
+
 def test_tensorrt_provider_gets_the_shim_beside_the_users_plugins():
-    _, settings = _with_shim((TENSORRT, {"trt_extra_plugin_lib_paths": "mine.so"}))
+    _, settings = with_shim((TENSORRT, {"trt_extra_plugin_lib_paths": "mine.so"}))
     assert settings["trt_extra_plugin_lib_paths"] == f"mine.so;{trt_plugins.native.shim_path()}"

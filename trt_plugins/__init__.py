@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from trt_plugins.onnx.export import export
     from trt_plugins.runtime.engine import build_engine, load_engine
     from trt_plugins.runtime.onnx_model import load_onnx
+    from trt_plugins.runtime.patching import patch_onnxruntime
     from trt_plugins.runtime.session import ort_session
 
 __version__ = "0.1.0"
@@ -35,6 +36,7 @@ __all__ = [
     "nn",
     "ops",
     "ort_session",
+    "patch_onnxruntime",
 ]
 
 _TORCH_MODULES = ("capture", "compat", "nn", "ops")
@@ -47,6 +49,7 @@ _FUNCTIONS = {
     "load_engine": "runtime.engine",
     "load_onnx": "runtime.onnx_model",
     "ort_session": "runtime.session",
+    "patch_onnxruntime": "runtime.patching",
 }
 
 

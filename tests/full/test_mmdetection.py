@@ -77,17 +77,17 @@ def test_empty_proposals_and_nms_settings(nms):
 
 
 @pytest.mark.parametrize("name", ["cascade_mask", "roi_pool", "atss", "centripetalnet"])
-def test_file_of_one_size(name, tmp_path):
+def test_file_of_one_size(name, device, tmp_path):
     model, path, given = build(name), tmp_path / "model.onnx", unseen(name)
     example = mmdetection.inputs(["astronaut"] * 3, [(127, 150)] * 3, name in CENTRED)
     report = trt_plugins.export(trt_plugins.detector(model), tuple(example.values()), path)
     assert report.checked_on and not report.departures + report.not_compared
     detectors.assert_sizes_are_fixed(path)
-    assert_agrees(model, given, detectors.run_file(path, **given))
+    assert_agrees(model, given, detectors.run_file(path, device, **given))
 
 
 @pytest.mark.parametrize("name", ["carafe_mask", "fcos", "centernet"])
-def test_file_with_free_batch_and_size(name, tmp_path):
+def test_file_with_free_batch_and_size(name, device, tmp_path):
     model, path = build(name), tmp_path / "model.onnx"
     example = mmdetection.inputs(["astronaut", "coffee"], [(128, 160), (120, 192)], name in CENTRED)
     given = unseen(name)
@@ -98,7 +98,7 @@ def test_file_with_free_batch_and_size(name, tmp_path):
     assert len(report.checked_on) == 3 and not report.departures + report.not_compared
     assert report.plugin_nodes.get("Carafe", 0) == (5 if name == "carafe_mask" else 0)
     detectors.assert_sizes_are_fixed(path)
-    assert_agrees(model, given, detectors.run_file(path, **given))
+    assert_agrees(model, given, detectors.run_file(path, device, **given))
 
 
 def test_float16_file(tmp_path):

@@ -94,3 +94,17 @@ def test_accelerates(yolo):
     expected = yolo(image)
     assert_same(pytree.tree_leaves(trt_plugins.accelerate(yolo)(image)), expected)
     assert ops_run_by(yolo, image) == {"Carafe": 2}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_its_own_predict_runs_our_file(yolo, tmp_path):
+    from ultralytics import YOLO
+
+    path, image = tmp_path / "yolo.onnx", torch.rand(1, 3, 160, 160)
+    # As in Ultralytics' own exporter, the head gives only its decoded boxes.
+    yolo.model[-1].export, yolo.model[-1].format = True, "onnx"
+    assert trt_plugins.export(yolo, image, path, dynamo=False).plugin_nodes == {"Carafe": 2}
+    with trt_plugins.patch_onnxruntime():
+        (result,) = YOLO(path, task="detect").predict(image, imgsz=160, conf=1e-6, verbose=False)
+    best_score = yolo(image)[0, 4:].max().item()
+    assert result.boxes.conf[0].item() == pytest.approx(best_score, rel=1e-3)

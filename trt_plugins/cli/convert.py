@@ -11,6 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target")
     _options.add_rewriting(parser)
     parser.add_argument(
+        "--dtype", choices=("float16", "bfloat16"), help="run the layers in half precision"
+    )
+    parser.add_argument(
         "--channels-last",
         action="store_true",
         help="for ONNX Runtime's CUDA provider with prefer_nhwc",
@@ -23,6 +26,7 @@ def run(parsed: argparse.Namespace) -> int:
         parsed.target,
         portable=parsed.portable,
         deconv=parsed.deconv,
+        dtype=parsed.dtype,
         recognise=parsed.recognise,
         channels_last=parsed.channels_last,
     )

@@ -1,14 +1,47 @@
 """File to file, without PyTorch."""
 
+from typing import Any
+
 import onnx_ir as ir
 
 from trt_plugins import deconv_policy, files
 from trt_plugins.errors import PluginError
-from trt_plugins.onnx import functions, fusions, graphs, layout, recognition, rewrites, storage
+from trt_plugins.onnx import (
+    functions,
+    fusions,
+    graphs,
+    half,
+    layout,
+    opsets,
+    recognition,
+    repairs,
+    rewrites,
+    storage,
+)
 from trt_plugins.onnx.portable import to_standard
 from trt_plugins.onnx.report import Report
 
 check_deconv_policy = deconv_policy.check
+_HALF_TYPES = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
+
+
+def _half_type(dtype: Any) -> ir.DataType | None:
+    """`dtype` is a name, or PyTorch's or NumPy's type."""
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if dtype is not None and name not in ("float32", *_HALF_TYPES):
+        raise PluginError(f"dtype is {dtype!r}, expected one of float32, {', '.join(_HALF_TYPES)}")
+    return _HALF_TYPES.get(name)
+
+
+def _to_half(model: ir.Model, dtype: ir.DataType, report: Report) -> None:
+    if dtype == ir.DataType.BFLOAT16:
+        opsets.upgrade(model, half.BFLOAT16_OPSET)
+    else:
+        report.not_compared.append(
+            "values with float16's range, since convert has no example. "
+            "Run `trt-plugins verify SOURCE TARGET --inputs FILE.npz` on real data"
+        )
+    half.to_half(model, dtype, measure=lambda model: {})
 
 
 def rewrite(
@@ -19,6 +52,7 @@ def rewrite(
     allow_tf32: bool = True,
     channels_last: bool = False,
     recognise: bool = False,
+    dtype: ir.DataType | None = None,
 ) -> ir.Model:
     """Runs every pass on `model`, in place, fills in `report`, and gives the model back."""
 
@@ -31,14 +65,25 @@ def rewrite(
     def is_relevant(node: ir.Node) -> bool:
         return graphs.is_ours(node) or rewrites.is_candidate(node)
 
-    functions.inline(model, is_relevant)
+    def goes_before_rounding(node: ir.Node) -> bool:
+        # Which deconvolutions become ours depends on their type.
+        return is_wanted(node) and node.op_type != "ConvTranspose"
+
+    def goes_last(node: ir.Node) -> bool:
+        return is_wanted(node) and not (dtype and goes_before_rounding(node))
+
+    functions.inline(model, lambda node: bool(dtype) or is_relevant(node))
+    repairs.restore_coordinates(model, report)
     # mmcv's nodes go first, since the types of everything after them are unknown until then.
     if any(is_mmcvs(node) and is_relevant(node) for node in model.graph.all_nodes()):
         rewrites.to_plugins(model, report, deconv, allow_tf32, is_mmcvs)
     if recognise and not portable:
         recognition.recognise(model, report)
+    if dtype:
+        rewrites.to_plugins(model, report, deconv, allow_tf32, goes_before_rounding)
+        _to_half(model, dtype, report)
     if any(map(is_relevant, model.graph.all_nodes())):
-        rewrites.to_plugins(model, report, deconv, allow_tf32, is_wanted)
+        rewrites.to_plugins(model, report, deconv, allow_tf32, goes_last)
         if portable:
             to_standard(model, report)
         else:
@@ -56,6 +101,7 @@ def convert(
     portable: bool = False,
     deconv: str = "auto",
     channels_last: bool = False,
+    dtype: Any = None,
     recognise: bool = True,
 ) -> Report:
     """Rewrites mmcv's nodes, MaxRoiPool, MaxPool with indices, MaxUnpool and ConvTranspose as ours.
@@ -70,12 +116,15 @@ def convert(
             upsampling and for those that a runtime refuses.
         channels_last: Writes our nodes in the form that suits ONNX Runtime's CUDA provider with
             `prefer_nhwc`. Any other host runs that file more slowly.
+        dtype: "float16" or "bfloat16" runs a float32 file's layers in that type, as `export` does.
+            Its inputs and outputs keep their types.
         recognise: Also finds CARAFE and correlation that are spelled in standard operators.
 
     Returns:
         A Report of what was replaced, what was kept and why, and which foreign nodes remain.
     """
     check_deconv_policy(deconv)
+    half_type = _half_type(dtype)
     if portable and channels_last:
         raise PluginError(
             "portable and channels_last exclude each other: only our nodes have that form"
@@ -83,7 +132,15 @@ def convert(
     model, report = storage.load_model(source), Report(str(target))
     in_place, data_files = files.is_same_name(source, target), storage.data_files(model)
     with files.replacing(target, inputs=[None if in_place else source, *data_files]) as draft:
-        rewrite(model, report, portable, deconv, channels_last=channels_last, recognise=recognise)
+        rewrite(
+            model,
+            report,
+            portable,
+            deconv,
+            channels_last=channels_last,
+            recognise=recognise,
+            dtype=half_type,
+        )
         # Other files may share the source's data, so converting in place leaves that as it is.
         storage.write_model(
             model, draft, external_data=bool(data_files) and not in_place, keep_data_files=in_place

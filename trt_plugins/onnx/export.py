@@ -20,7 +20,6 @@ from trt_plugins.onnx import convert, graphs, half, inference, recognition, stor
 from trt_plugins.onnx.report import Report
 from trt_plugins.ops._convolution import allows_tf32
 
-_BFLOAT16_OPSET = 22
 _HALF_TYPES = {torch.float16: ir.DataType.FLOAT16, torch.bfloat16: ir.DataType.BFLOAT16}
 
 
@@ -30,9 +29,9 @@ def _check_options(dtype: torch.dtype, deconv: str, options: dict[str, Any]) -> 
         raise PluginError(
             f"dtype is {dtype}, expected torch.float32, torch.float16 or torch.bfloat16"
         )
-    if dtype == torch.bfloat16 and options["opset_version"] < _BFLOAT16_OPSET:
+    if dtype == torch.bfloat16 and options["opset_version"] < half.BFLOAT16_OPSET:
         raise PluginError(
-            f"bfloat16 needs opset {_BFLOAT16_OPSET}, but opset_version is {options['opset_version']}"
+            f"bfloat16 needs opset {half.BFLOAT16_OPSET}, but opset_version is {options['opset_version']}"
         )
 
 
@@ -125,7 +124,7 @@ def export(
     """
     dtype = dtype or torch.float32
     if dtype == torch.bfloat16:
-        options.setdefault("opset_version", _BFLOAT16_OPSET)
+        options.setdefault("opset_version", half.BFLOAT16_OPSET)
     _check_options(dtype, deconv, options)
     lookup_policy.check(lookup)
     call, external_data = (

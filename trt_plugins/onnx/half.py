@@ -8,6 +8,8 @@ import onnx_ir as ir
 
 from trt_plugins.onnx import graphs, inference, precision
 
+#: The first opset in which convolutions take bfloat16.
+BFLOAT16_OPSET = 22
 _FLOAT = ir.DataType.FLOAT
 
 

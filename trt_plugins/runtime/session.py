@@ -3,7 +3,6 @@
 import functools
 import os
 import warnings
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +14,9 @@ from trt_plugins.runtime import skimming
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 Provider = str | tuple[str, dict[str, Any]]
 
-# ONNX Runtime refuses a domain that is added twice to the same options.
-_registered: weakref.WeakSet[Any] = weakref.WeakSet()
 
-
-def _with_shim(provider: Provider) -> tuple[str, dict[str, Any]]:
+def with_shim(provider: Provider) -> tuple[str, dict[str, Any]]:
+    """A provider's name and settings. TensorRT's also loads our plugins."""
     name, settings = (provider, {}) if isinstance(provider, str) else provider
     if name != TENSORRT:
         return name, settings
@@ -34,9 +31,17 @@ def ort_session(
 ) -> Any:
     """An `onnxruntime.InferenceSession` of a file, or of a serialized model.
 
-    By default it runs on CUDA if the installed ONNX Runtime has that provider, else on the CPU.
     It warns if a GPU provider was asked for and not obtained, and raises a PluginError if one of our
     nodes has an unknown attribute.
+
+    Args:
+        path: The ONNX file, or its bytes.
+        providers: As for `InferenceSession`. By default, those that `options` holds; or else CUDA if
+            the installed ONNX Runtime has that provider, and the CPU.
+        options: An `onnxruntime.SessionOptions`, to which our library is added unless it is there.
+
+    Returns:
+        An ordinary session.
     """
     # ONNX Runtime shows our library only the attributes that it asks for by name.
     validation.check_attribute_names(skimming.nodes_only(path))
@@ -67,18 +72,16 @@ def open_session(
     """`ort_session` for a model that was checked already. `keywords` go to `InferenceSession`."""
     onnxruntime = import_extra("onnxruntime")
     available = onnxruntime.get_available_providers()
-    asked = [
-        _with_shim(entry)
-        for entry in providers or [name for name in (CUDA, CPU) if name in available]
-    ]
+    options = options or onnxruntime.SessionOptions()
+    # Before 1.22, options held no providers.
+    if not providers and not getattr(options, "has_providers", bool)():
+        providers = [name for name in (CUDA, CPU) if name in available]
+    asked = list(map(with_shim, providers or []))
     on_gpu = [name for name, _ in asked if name in (CUDA, TENSORRT)]
     if set(on_gpu) & set(available):
         _load_cuda_libraries()
-    options = options or onnxruntime.SessionOptions()
-    if options not in _registered:
-        options.register_custom_ops_library(native.library_path())
-        _registered.add(options)
-    session = onnxruntime.InferenceSession(path, options, asked, **keywords)
+    options.register_custom_ops_library(native.library_path())
+    session = onnxruntime.InferenceSession(path, options, asked or None, **keywords)
     if missing := [name for name in on_gpu if name not in session.get_providers()]:
         cause = (
             "its libraries or the GPU failed to load"

@@ -89,7 +89,9 @@ struct OrtApi {
   void (*ReleaseStatus)(OrtStatus*);
   UNUSED_SLOTS(94, 98);
   void (*ReleaseTensorTypeAndShapeInfo)(OrtTensorTypeAndShapeInfo*);
-  UNUSED_SLOTS(100, 131);
+  UNUSED_SLOTS(100, 129);
+  OrtStatus* (*AddSessionConfigEntry)(OrtSessionOptions*, const char*, const char*);
+  UNUSED_SLOTS(131, 131);
   void (*ReleaseAllocator)(OrtAllocator*);
   UNUSED_SLOTS(133, 161);
   OrtStatus* (*KernelInfoGetAttributeArray_float)(const OrtKernelInfo*, const char*, float*,
@@ -99,7 +101,9 @@ struct OrtApi {
   UNUSED_SLOTS(164, 192);
   OrtStatus* (*KernelContext_GetGPUComputeStream)(const OrtKernelContext*, void**);
   OrtStatus* (*GetTensorMemoryInfo)(const OrtValue*, const OrtMemoryInfo**);
-  UNUSED_SLOTS(195, 252);
+  UNUSED_SLOTS(195, 236);
+  OrtStatus* (*HasSessionConfigEntry)(const OrtSessionOptions*, const char*, int*);
+  UNUSED_SLOTS(238, 252);
   OrtStatus* (*KernelContext_GetAllocator)(const OrtKernelContext*, const OrtMemoryInfo*,
                                            OrtAllocator**);
   UNUSED_SLOTS(254, 273);

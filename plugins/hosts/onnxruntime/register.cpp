@@ -74,6 +74,19 @@ OrtCustomOpDomain* make_domain(const OrtApi& api) {
   return domain;
 }
 
+// A session fails on options that hold a domain twice, so the options note that they have ours. The
+// note names their address, since Python's copies of options keep their notes and lose their
+// domains.
+void add_once(const OrtApi& api, OrtSessionOptions* options, OrtCustomOpDomain* domain) {
+  char note[64];
+  std::snprintf(note, sizeof note, "trt_plugins.added_to.%p", static_cast<void*>(options));
+  int is_added = 0;
+  check(api, api.HasSessionConfigEntry(options, note, &is_added));
+  if (is_added) return;
+  check(api, api.AddCustomOpDomain(options, domain));
+  check(api, api.AddSessionConfigEntry(options, note, "1"));
+}
+
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
@@ -87,7 +100,7 @@ extern "C" [[gnu::visibility("default")]] OrtStatus* RegisterCustomOps(OrtSessio
   }
   return status_of(*api, [&] {
     static OrtCustomOpDomain* const domain = make_domain(*api);
-    check(*api, api->AddCustomOpDomain(options, domain));
+    add_once(*api, options, domain);
   });
 }
 
