@@ -116,6 +116,18 @@ def test_network_builds_around_our_nodes(name, builder, tmp_path):
         assert builder.error(path) is None, dtype
 
 
+@pytest.mark.parametrize("portable", [False, True])
+def test_bfloat16_export_leaves_no_layer_that_tensorrt_lacks(portable, builder, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 1), torch.nn.ConvTranspose2d(8, 8, 2, 2))
+    options = {"dtype": torch.bfloat16, "portable": portable, "check": False}
+    report = trt_plugins.export(
+        model, torch.rand(1, 3, 8, 8), path := tmp_path / "model.onnx", **options
+    )
+    if report.plugin_nodes:
+        rtx.cut_out_our_nodes(path)
+    assert builder.error(path) is None
+
+
 REFUSED = {
     "MaxRoiPool": """g (float[1, 2, 4, 4] x, float[3, 5] boxes) => (float[3, 2, 2, 2] y) {
         y = MaxRoiPool<pooled_shape = [2, 2]>(x, boxes) }""",
