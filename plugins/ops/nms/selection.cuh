@@ -56,6 +56,15 @@ class Selection {
     return key;
   }
 
+  // The same, but dealt to the warps in turn, so that each has one of the best 32.
+  __device__ Key dealt_key() {
+    const Key key = sorted_key();
+    __syncthreads();
+    keys_[threadIdx.x] = key;
+    __syncthreads();
+    return keys_[threadIdx.x % kWarp * kWarp + threadIdx.x / kWarp];
+  }
+
  private:
   static constexpr int kDigitBits = 11, kDigits = 1 << kDigitBits;
   static_assert(kDigits == 2 * kBatch);

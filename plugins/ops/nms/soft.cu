@@ -1,14 +1,15 @@
-// Soft suppression, with a block per image. A batch of the best candidates stays in registers, and
-// each step keeps the best of those. Scores only fall, so that is the best of all while it beats
-// what the others had when they were last seen. Once it does not, the batch's scores go to the
-// workspace, and a new batch is taken from there.
+// Soft suppression, with a block per image. A batch of the best candidates stays in registers, one
+// per thread. Scores only fall, so its best is the best of all while it beats what the others had
+// when they were last seen. Once it does not, the batch's scores go to the workspace, and a new
+// batch is taken from there.
+//
+// A round keeps several boxes. Each warp offers its best, and the offers are kept in order up to
+// the first that a better one would lower, or that some warp's second best beats. One box per round
+// took 85 us for 100 boxes, and 109 with four candidates per thread.
 #include "ops/nms/shortlists.cuh"
 
 namespace trt_plugins::nms {
 namespace {
-
-// Only so many warps take the steps. With all 32, each step spent most of its time on reductions.
-constexpr int kSteppingWarps = 8, kPerThread = kBatch / (kSteppingWarps * kWarp);
 
 // Of one image. It is filled only if a second batch is needed.
 struct Remembered {
@@ -36,86 +37,76 @@ struct Candidate {
     return {image.box(index), image.group(index), index, score};
   }
 
+  __device__ Key key() const { return key_of(score, index); }
+
   __device__ void meet(const Problem& image, const Candidate& kept) {
     if (kept.group == group && score > kGone)
       score = image.suppressed(score, image.iou(kept.box, box));
-    score = kept.index == index ? kGone : image.unless_too_low(score);
+    score = image.unless_too_low(score);
   }
-};
 
-struct Offers {
-  Key keys[kSteppingWarps];
-  int places[kSteppingWarps];
+  // Meets up to 32 kept boxes in order. Lanes pass over those of other groups independently.
+  __device__ void meet_all(const Problem& image, const Candidate* kept, int first, int end) {
+    unsigned of_group = 0;
+    for (int at = 0; at < end; ++at)
+      of_group |= unsigned(at >= first && kept[at].group == group) << at;
+    for (; of_group && score > kGone; of_group &= of_group - 1)
+      meet(image, kept[__ffs(of_group) - 1]);
+    score = image.unless_too_low(score);
+  }
 };
 
 struct Shared {
-  Candidate candidates[kBatch];
+  // By the warp that offers them, and with the best first.
+  Candidate offers[kWarp], ranked[kWarp];
+  // No offer may be kept unless it beats all of these.
+  Key hurdles[kWarp];
   Selection selection;
-  // Steps take turns between the two, which saves a barrier.
-  Offers offers[2];
-  int kept_count, listed_count;
+  int listed_count;
 };
 
-__device__ int place_of(int at) { return at * kSteppingWarps * kWarp + threadIdx.x; }
+// Keeps candidates while their best key is at least `least`. Takes and returns the number kept.
+__device__ int keep_from_batch(const Problem& image, Candidate& own, Key least, int count,
+                               Shared& shared) {
+  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  while (count < image.max_count) {
+    const Key key = own.key(), best = warp_max(key), second = warp_max(key == best ? kNoKey : key);
+    const bool is_offered = best == kNoKey ? lane == 0 : key == best;
+    if (is_offered) shared.offers[warp] = own;
+    __syncthreads();
 
-// A warp notes the best of its candidates.
-__device__ __forceinline__ void offer(const Candidate (&own)[kPerThread], Offers& offers) {
-  Key key = kNoKey;
-  int place = 0;
-#pragma unroll
-  for (int at = 0; at < kPerThread; ++at)
-    if (const Key other = key_of(own[at].score, own[at].index); other > key) {
-      key = other;
-      place = place_of(at);
-    }
-  const Key best = warp_max(key);
-  if (best == kNoKey ? threadIdx.x % kWarp == 0 : key == best) {
-    offers.keys[threadIdx.x / kWarp] = key;
-    offers.places[threadIdx.x / kWarp] = place;
+    // Each lane holds the warp's offer against one of the others.
+    const Candidate other = shared.offers[lane];
+    Candidate offer = shared.offers[warp];
+    const Key other_key = other.key();
+    const int rank = __popc(__ballot_sync(kWholeWarp, other_key > best));
+    if (other_key > best) offer.meet(image, other);
+    const bool is_lowered = __any_sync(kWholeWarp, offer.key() != best);
+    if (is_offered) shared.hurdles[warp] = is_lowered ? best : second;
+    if (is_offered && best != kNoKey) shared.ranked[rank] = own;
+    __syncthreads();
+
+    const Key hurdle = warp_max(shared.hurdles[lane]);
+    const unsigned passing = __ballot_sync(kWholeWarp, other_key > hurdle && other_key >= least);
+    const int kept = min(__popc(passing), image.max_count - count);
+    if (kept == 0) break;
+    if (warp == 0 && lane < kept)
+      image.write(count + lane, shared.ranked[lane].score, shared.ranked[lane].index);
+    count += kept;
+    if (is_offered && best != kNoKey && rank < kept) own.score = kGone;
+    own.meet_all(image, shared.ranked, 0, kept);
   }
-}
-
-// Keeps `shared.candidates` while their best key is at least `least`, and updates their scores.
-__device__ void keep_from_batch(const Problem& image, Key least, Shared& shared) {
-  const bool has_candidates = threadIdx.x < kSteppingWarps * kWarp;
-  Candidate own[kPerThread];
-#pragma unroll
-  for (int at = 0; at < kPerThread; ++at) own[at] = shared.candidates[place_of(at) % kBatch];
-
-  int count = shared.kept_count;
-  for (bool is_stepping = has_candidates;;) {
-    Offers& offers = shared.offers[count % 2];
-    if (is_stepping) offer(own, offers);
-    if (!__syncthreads_or(is_stepping)) break;
-    if (!is_stepping) continue;
-
-    const Key offered = offers.keys[threadIdx.x % kSteppingWarps], best = warp_max(offered);
-    is_stepping = best != kNoKey && best >= least;
-    if (!is_stepping) continue;
-    const int offered_by = __ffs(__ballot_sync(kWholeWarp, offered == best)) - 1;
-    const Candidate kept = shared.candidates[offers.places[offered_by]];
-#pragma unroll
-    for (Candidate& candidate : own) {
-      if (candidate.index == kept.index) image.write(count, candidate.score, candidate.index);
-      candidate.meet(image, kept);
-    }
-    is_stepping = ++count < image.max_count;
-  }
-#pragma unroll
-  for (int at = 0; at < kPerThread; ++at)
-    if (has_candidates) shared.candidates[place_of(at)].score = own[at].score;
-  if (threadIdx.x == 0) shared.kept_count = count;
+  return count;
 }
 
 // Brings a candidate up to date with the kept boxes from number `met` on.
-__device__ void catch_up(const Problem& image, Candidate& own, int met, Shared& shared) {
-  for (int first = 0; first < shared.kept_count; first += kBatch) {
-    const int count = min(shared.kept_count - first, kBatch);
-    if (threadIdx.x < count)
-      shared.candidates[threadIdx.x] = Candidate::of(image, image.indices[first + threadIdx.x], 0);
+__device__ void catch_up(const Problem& image, Candidate& own, int met, int count, Shared& shared) {
+  for (int first = 0; first < count; first += kWarp) {
+    const int end = min(count - first, kWarp);
+    if (threadIdx.x < end)
+      shared.ranked[threadIdx.x] = Candidate::of(image, image.indices[first + threadIdx.x], 0);
     __syncthreads();
-    for (int at = max(met - first, 0); at < count && own.score > kGone; ++at)
-      own.meet(image, shared.candidates[at]);
+    own.meet_all(image, shared.ranked, met - first, end);
     __syncthreads();
   }
 }
@@ -140,45 +131,44 @@ __global__ void __launch_bounds__(kBatch)
   int* words = workspace + Remembered::kWordsPerCandidate * blockIdx.x * image.candidates;
   Remembered remembered{reinterpret_cast<float*>(words), words + image.candidates,
                         words + 2 * image.candidates};
-  Shared& shared = *dynamic_shared<Shared>();
-  if (threadIdx.x == 0) shared.kept_count = shared.listed_count = 0;
+  __shared__ Shared shared;
+  if (threadIdx.x == 0) shared.listed_count = 0;
 
+  int count = 0;
   Key least = take_batch(shared.selection, image, shortlists, kAboveAllKeys, kBatch);
   for (bool is_first = true;; is_first = false) {
-    const Key key = shared.selection.any_key();
+    const Key key = shared.selection.dealt_key();
     const int index = index_of(key);
     Candidate own{.index = -1, .score = kGone};
     if (key != kNoKey)
       own = Candidate::of(image, index, (is_first ? image.scores : remembered.scores)[index]);
-    if (!is_first) catch_up(image, own, key == kNoKey ? 0 : remembered.met[index], shared);
-    shared.candidates[threadIdx.x] = own;
-    __syncthreads();
-    keep_from_batch(image, least, shared);
-    __syncthreads();
-    if (shared.kept_count == image.max_count || least == kNoKey) break;
+    if (!is_first)
+      catch_up(image, own, key == kNoKey ? count : remembered.met[index], count, shared);
+    count = keep_from_batch(image, own, least, count, shared);
+    if (count == image.max_count || least == kNoKey) break;
 
     if (is_first) remember_all(image, remembered, shared);
     if (key != kNoKey) {
-      remembered.scores[index] = shared.candidates[threadIdx.x].score;
-      remembered.met[index] = shared.kept_count;
+      remembered.scores[index] = own.score;
+      remembered.met[index] = count;
     }
     __syncthreads();
     least = shared.selection.take(remembered, kNoKey, kAboveAllKeys, kBatch);
   }
-  for (int place = shared.kept_count + threadIdx.x; place < image.max_count; place += kBatch)
+  for (int place = count + threadIdx.x; place < image.max_count; place += kBatch)
     image.write(place, kGone, -1);
 }
 
 void run(const Call& call) {
   const Problem problem(call);
   const Shortlists shortlists = make_shortlists(call);
-  launch(keep_softly, call, {problem.images, kBatch, sizeof(Shared)}, problem, shortlists,
+  launch(keep_softly, call, {problem.images, kBatch}, problem, shortlists,
          after_shortlists<int>(call));
 }
 
 bool applies(const Call& call) {
   return call.attributes.choice<Method>("method") != Method::Hard &&
-         call.inputs[1][1] < kMaxTunedOffset && sizeof(Shared) <= device_limits().shared_bytes;
+         call.inputs[1][1] < kMaxTunedOffset;
 }
 
 size_t workspace(const Call& call) {
