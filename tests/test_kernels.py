@@ -29,6 +29,8 @@ CASES_OF = {
 }
 # In elements. These kernels leave other addresses to the next one.
 ALIGNMENTS = {
+    "products": 2,
+    "products_last": 8,
     "pixels": 2,
     "depthwise": 8,
     "mma": 8,
@@ -54,7 +56,7 @@ KERNELS = [
     for kernel in kernels
     for order in LAYOUTS
     if (
-        op.deployed
+        op.takes_channels_last
         if kernel == "plain"
         else (kernel in op.channels_last_kernels) == (order == "channels_last")
     )
@@ -89,7 +91,7 @@ def applicable_calls(op, device, kernel, order, dtype, count, **attributes):
 def skip_if_unavailable(kernel, dtype):
     if kernel.endswith("mma") and dtype == torch.float32:
         pytest.skip("tensor cores take float32 only as TF32, which has its own test")
-    if kernel.endswith("mma") and (
+    if kernel.endswith(("mma", "products", "products_last")) and (
         torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ
     ):
         pytest.skip("needs Ampere, and its shared memory")
@@ -243,7 +245,7 @@ def test_unaligned_tensors_find_a_kernel(name, device):
     for seed in (1, 3, 5, 7):
         for call in nodes.calls_of(name, seed, torch.float16, backward=True):
             expected = nodes.run_guarded(call)
-            for channels_last in {False, native.op_table()[call.op].deployed}:
+            for channels_last in {False, native.op_table()[call.op].takes_channels_last}:
                 layout = native.Layout(channels_last)
                 actual = nodes.run_guarded(call.to(device), offset=1, layout=layout)
                 assert_matches(actual, expected, torch.float16, note=str(call))

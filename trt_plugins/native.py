@@ -128,6 +128,11 @@ class Op:
     # Those of the tuned kernels that take channels-last maps. The plain one takes either layout.
     channels_last_kernels: Sequence[str] = ()
 
+    @property
+    def takes_channels_last(self) -> bool:
+        """A gradient op takes that layout only if it lists a kernel for it."""
+        return self.deployed or bool(self.channels_last_kernels)
+
     def at_version(self, version: int) -> "Op":
         """The op without the attributes and inputs that later versions added."""
         return replace(

@@ -36,6 +36,14 @@ void check_outputs(const Op& op, std::span<const Tensor> outputs,
   }
 }
 
+// A gradient op takes that layout only if it lists a kernel for it.
+bool takes_channels_last(const Op& op) {
+  const auto is_for_it = [](const Kernel* kernel) {
+    return kernel->layout == Layout::ChannelsLast;
+  };
+  return op.deployed || std::ranges::any_of(op.cpu, is_for_it);
+}
+
 void check_layout(const Node& node, const Port& port, const Tensor& tensor, const Tensor& leading) {
   if (port.is_feature_map())
     require(tensor.layout == leading.layout && tensor.channel_multiple == leading.channel_multiple,
@@ -45,7 +53,7 @@ void check_layout(const Node& node, const Port& port, const Tensor& tensor, cons
               tensor.channel_multiple <= (port.is_feature_map() ? kMostChannelMultiple : 1),
           port.name, " has the unsupported layout ", static_cast<int>(tensor.layout),
           " with a channel multiple of ", tensor.channel_multiple);
-  require(node.op().deployed && port.follows_layout, port.name, " must be row-major");
+  require(takes_channels_last(node.op()) && port.follows_layout, port.name, " must be row-major");
   require(!node.has_channels_last_shapes(), port.name,
           " must be row-major, since the attribute channels_last already orders its sizes so");
 }

@@ -3,6 +3,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from trt_plugins.ops._arguments import integer
+from trt_plugins.ops._layouts import format_of
 from trt_plugins.ops._operator import Operator, Saved
 
 
@@ -12,10 +13,12 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     if fused and torch.is_grad_enabled():
         return _differentiable_logits_gradient(saved, grad)
     masks = _MASKS(features, given, **attributes) if fused else given
-    unfused = {**attributes, "from_logits": 0}
-    grad = grad.contiguous()
-    of_features = _OF_FEATURES(features, masks, grad, **unfused) if saved.wanted[0] else None
-    of_masks = _OF_MASKS(features, masks, grad, **unfused) if saved.wanted[1] else None
+    # The gradient is the largest of the tensors, so the others take its layout.
+    layout = format_of(grad)
+    operands = [x.contiguous(memory_format=layout) for x in (features, masks, grad)]
+    unfused = {**attributes, "from_logits": 0, "memory_format": layout}
+    of_features = _OF_FEATURES(*operands, **unfused) if saved.wanted[0] else None
+    of_masks = _OF_MASKS(*operands, **unfused) if saved.wanted[1] else None
     if fused and of_masks is not None:
         of_masks = _OF_LOGITS(features, given, of_masks, **attributes)
     return [of_features, of_masks]

@@ -54,6 +54,11 @@ def wants_channels_last(memory_format: torch.memory_format, first_input: Tensor)
     return first_input.dim() > 2 and first_input.stride(1) == 1 and not first_input.is_contiguous()
 
 
+def format_of(x: Tensor) -> torch.memory_format:
+    """The layout that a map of rank 4 has."""
+    return torch.channels_last if wants_channels_last(torch.preserve_format, x) else ROW_MAJOR
+
+
 def channels_last_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     strides, step = [1] * len(shape), 1
     for axis in (1, *range(len(shape) - 1, 1, -1), 0):

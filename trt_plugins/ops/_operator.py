@@ -81,7 +81,7 @@ class Operator:
 
         maps = [at for at, port in enumerate(self.op.inputs) if port.follows_layout]
         #: The input that `torch.preserve_format` follows. None if the op is always row-major.
-        self._first_map = maps[0] if maps and self.op.deployed else None
+        self._first_map = maps[0] if maps and self.op.takes_channels_last else None
 
         self._channels_last = False
         self._register(outputs, standard_node)

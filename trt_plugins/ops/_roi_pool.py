@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from trt_plugins.ops._arguments import Ints, as_rois, per_axis, refuse_if_deterministic
+from trt_plugins.ops._layouts import format_of
 from trt_plugins.ops._operator import Operator, Saved
 
 # These upstreams round boxes exactly as torchvision does.
@@ -14,7 +15,8 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     if not saved.wanted[0]:
         return [None, None]
     refuse_if_deterministic(_OP, grad)
-    return [_OF_X(*saved.inputs, grad, **saved.attributes).to(grad.dtype), None]
+    sums = _OF_X(*saved.inputs, grad, memory_format=format_of(grad), **saved.attributes)
+    return [sums.to(grad.dtype), None]
 
 
 _OP = "RoiMaxPool"

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from trt_plugins.errors import PluginError
 from trt_plugins.ops._arguments import Ints, as_rois, integer, per_axis, refuse_if_deterministic
+from trt_plugins.ops._layouts import format_of
 from trt_plugins.ops._operator import Operator, Saved
 
 
@@ -12,9 +13,11 @@ def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
     boxes, *levels = saved.inputs
     if any(saved.wanted[1:]):
         refuse_if_deterministic(_OP, grad)
-    grad = grad.contiguous()
+    layout = format_of(levels[0])
+    grad = grad.contiguous(memory_format=layout)
+    settings = {**saved.attributes, "memory_format": layout}
     of_levels = [
-        _OF_LEVEL(boxes, level, grad, **saved.attributes, level=at).to(level.dtype)
+        _OF_LEVEL(boxes, level, grad, **settings, level=at).to(level.dtype)
         if saved.wanted[1 + at]
         else None
         for at, level in enumerate(levels)

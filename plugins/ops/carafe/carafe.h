@@ -122,6 +122,7 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuRows, kCudaMma, kCudaTiled, kCudaVectorsMma, kCudaVectors, kCudaPlain;
+extern const Kernel kCpuRows, kCudaRuns, kCudaRunsLast, kCudaMma, kCudaTiled, kCudaVectorsMma,
+    kCudaVectors, kCudaPlain;
 
 }  // namespace trt_plugins::carafe

@@ -1,20 +1,23 @@
-// Doubling with channels last, on tensor cores. A warp takes 64 channels of a quad, a few rows
+// Doubling with channels last, on tensor cores. A warp takes 64 channels of a patch, a few rows
 // high. A lane loads a vector of channels of two columns, and regroups them into matrix rows. The
 // products leave it with the same vector of two outputs, so features never pass through shared
 // memory.
 #include "ops/carafe/band.cuh"
 #include "ops/carafe/channels_last.cuh"
-#include "ops/common/tiles.cuh"
 
 namespace trt_plugins::carafe {
 namespace {
 
 // A block's tile, in feature pixels. It has one output for each thread.
-constexpr int kQuads = 2, kRows = 4, kOutputWidth = kQuads * kQuad * kScale,
+constexpr int kColumns = 8, kRows = 4, kOutputWidth = kColumns * kScale,
               kOutputRows = kRows * kScale;
 constexpr int kThreads = kOutputWidth * kOutputRows;
-constexpr int kVector = 8, kWarpChannels = kTileLines * kVector,
-              kBlockChannels = kThreads / kWarp / kQuads * kWarpChannels;
+constexpr int kVector = 8, kWarpChannels = kTileLines * kVector;
+
+template <int kKernel>
+constexpr int kPatches = kColumns / Patch<kKernel>::kPixels;
+template <int kKernel>
+constexpr int kBlockChannels = kThreads / kWarp / kPatches<kKernel> * kWarpChannels;
 
 struct Tiling {
   // On a small map, several blocks share the channels of a tile.
@@ -22,10 +25,10 @@ struct Tiling {
 };
 
 // The band's zeros turn an infinite or NaN feature into NaN in outputs that never read it.
-template <class T>
+template <class P, class T>
 __device__ __noinline__ void recompute(const Plain<T>& plain, Tile tile, int channel, int x) {
-  for (int y = tile.top * kScale; y < min(tile.top * kScale + kOutputRows, plain.output_height);
-       ++y)
+  const int end = min(tile.top * kScale + kOutputRows, plain.output_height);
+  for (int y = tile.top * kScale + P::own_y(); y < end; y += P::kHeight)
     for (int at = 0; at < 2 * kVector; ++at)
       if (x + at / kVector < plain.output_width)
         plain.template compute<1>(int64_t{tile.sample} * plain.groups + tile.group,
@@ -33,19 +36,27 @@ __device__ __noinline__ void recompute(const Plain<T>& plain, Tile tile, int cha
 }
 
 template <class T, int kKernel, bool kResidual>
-__global__ void __launch_bounds__(kThreads, kResidual ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, kResidual      ? 2
+                                            : kKernel == 7 ? 3
+                                                           : 4)
     reassemble(const __grid_constant__ Plain<T> shape, const Tiling tiling) {
-  __shared__ uint4 bands[kOutputRows][kKernel][kOutputWidth];
+  using P = Patch<kKernel>;
+  // A patch has this many matrices, one below the other.
+  constexpr int kLevels = kOutputRows / P::kHeight;
+  __shared__ uint4 bands[kLevels][kKernel][kPatches<kKernel> * kTileLines];
   Tile tile{int(blockIdx.x)};
   const int share = take(tile.sample, tiling.shares);
   tile.group = take(tile.sample, tiling.groups);
-  tile.left = take(tile.sample, tiling.across) * kQuads * kQuad;
+  tile.left = take(tile.sample, tiling.across) * kColumns;
   tile.top = take(tile.sample, tiling.down) * kRows;
 
-  // Warps take the quads in turn, and then further channels.
-  const int warp = threadIdx.x / kWarp, quad = warp % kQuads, pitch = shape.features.pixel_step;
-  const int column = tile.left + quad * kQuad - kKernel / 2 + SumTile::column(0);
-  int channel = share * kBlockChannels + warp / kQuads * kWarpChannels + own_line() * kVector;
+  // Warps take the patches in turn, and then further channels.
+  const int warp = threadIdx.x / kWarp, patch = warp % kPatches<kKernel>,
+            pitch = shape.features.pixel_step;
+  const int left = tile.left + patch * P::kPixels;
+  const int column = left - kKernel / 2 + SumTile::column(0);
+  int channel = share * kBlockChannels<kKernel> + warp / kPatches<kKernel> * kWarpChannels +
+                own_line() * kVector;
   uint4 loaded[kRows + kKernel - 1][2];
   const auto load_features = [&] {
     const T* from = &shape.features(tile.sample, tile.group * shape.channels + channel, 0) +
@@ -70,12 +81,12 @@ __global__ void __launch_bounds__(kThreads, kResidual ? 2 : 4)
     if (shape.from_logits) normalize(masks);
 #pragma unroll
     for (int i = 0; i < kKernel; ++i)
-      bands[y][i][x] = band_row<kKernel>(masks + i * kKernel, x / kScale % kQuad);
+      bands[y / P::kHeight][i][P::column_of(y, x)] = band_row<kKernel>(masks + i * kKernel, x);
   }
   __syncthreads();
 
-  const int x = (tile.left + quad * kQuad) * kScale + SumTile::column(0);
-  if (x - SumTile::column(0) >= shape.output_width) return;
+  if (left * kScale >= shape.output_width) return;
+  const int x = left * kScale + P::own_x(), y = tile.top * kScale + P::own_y();
   while (channel - own_line() * kVector < shape.channels) {
     HalfRowTile features[kRows + kKernel - 1][kVector / 2];
 #pragma unroll
@@ -83,48 +94,48 @@ __global__ void __launch_bounds__(kThreads, kResidual ? 2 : 4)
       HalfRowTile::from_columns(loaded[row][0], loaded[row][1], features[row]);
 
     const int64_t start = shape.output.offset(tile.sample, tile.group * shape.channels + channel,
-                                              tile.top * kScale * shape.output_width + x);
+                                              y * shape.output_width + x);
     const int columns = channel < shape.channels ? shape.output_width - x : 0,
-              rows = shape.output_height - tile.top * kScale;
-    const auto vector_at = [&](const T* map, int y, int which) {
-      return reinterpret_cast<uint4*>(
-          advanced(const_cast<T*>(map) + start + which * pitch, y, shape.output_width * pitch));
+              rows = shape.output_height - y;
+    const auto vector_at = [&](const T* map, int level, int which) {
+      return reinterpret_cast<uint4*>(advanced(const_cast<T*>(map) + start + which * pitch,
+                                               level * P::kHeight, shape.output_width * pitch));
     };
-    uint4 residuals[kOutputRows][2];
+    uint4 residuals[kLevels][2];
 #pragma unroll
-    for (int at = 0; kResidual && at < 2 * kOutputRows; ++at)
-      residuals[at / 2][at % 2] = at / 2 < rows && at % 2 < columns
+    for (int at = 0; kResidual && at < 2 * kLevels; ++at)
+      residuals[at / 2][at % 2] = at / 2 * P::kHeight < rows && at % 2 < columns
                                       ? __ldcs(vector_at(shape.residual, at / 2, at % 2))
                                       : uint4{};
 
     bool spoiled = false;
 #pragma unroll
-    for (int y = 0; y < kOutputRows; ++y) {
+    for (int level = 0; level < kLevels; ++level) {
       SumTile sums[kVector / 2];
 #pragma unroll
       for (int i = 0; i < kKernel; ++i) {
-        const HalfColumnTile band = HalfColumnTile::load(&bands[y][i][quad * kTileLines]);
+        const HalfColumnTile band = HalfColumnTile::load(&bands[level][i][patch * kTileLines]);
 #pragma unroll
         for (int pair = 0; pair < kVector / 2; ++pair)
-          sums[pair].add_product<T>(features[y / kScale + i][pair], band);
+          sums[pair].add_product<T>(features[level * P::kHeight / kScale + i][pair], band);
       }
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         float values[kVector] = {};
-        if constexpr (kResidual) unpack<kVector, T>(residuals[y][which], values);
+        if constexpr (kResidual) unpack<kVector, T>(residuals[level][which], values);
 #pragma unroll
         for (int c = 0; c < kVector; ++c)
           values[c] =
               kResidual ? values[c] + sums[c / 2].at(c % 2, which) : sums[c / 2].at(c % 2, which);
         const uint4 packed = pack<kVector, T>(values);
-        if (y >= rows || which >= columns) continue;
+        if (level * P::kHeight >= rows || which >= columns) continue;
         spoiled |= has_nan<T>(packed);
-        __stcs(vector_at(shape.output.data, y, which), packed);
+        __stcs(vector_at(shape.output.data, level, which), packed);
       }
     }
-    if (spoiled) recompute(shape, tile, channel, x);
+    if (spoiled) recompute<P>(shape, tile, channel, x);
     __syncwarp();
-    channel += tiling.shares.value * kBlockChannels;
+    channel += tiling.shares.value * kBlockChannels<kKernel>;
     load_features();
   }
 }
@@ -137,18 +148,16 @@ bool applies(const Call& call) {
 
 void run(const Call& call) {
   const Geometry shape(call);
-  const int across = ceil_div(shape.width, kQuads * kQuad), down = ceil_div(shape.height, kRows);
+  const int across = ceil_div(shape.width, kColumns), down = ceil_div(shape.height, kRows);
   const int64_t tiles = int64_t{across} * down * shape.batch * shape.groups;
-  const int shares =
-      tiles < 2 * device_limits().multiprocessors ? ceil_div(shape.channels, kBlockChannels) : 1;
-  const Tiling tiling{shares, shape.groups, across, down};
-  const Grid grid{tiles * shares, kThreads};
+  const bool are_few = tiles < 2 * device_limits().multiprocessors;
   with_feature_type(call, [&]<class T>(T) {
     if constexpr (sizeof(T) == 2)
-      with_constant<3, 5>(shape.kernel, [&]<int kKernel>(Constant<kKernel>) {
+      with_constant<3, 5, 7>(shape.kernel, [&]<int kKernel>(Constant<kKernel>) {
         const Plain<T> plain(call);
+        const int shares = are_few ? ceil_div(shape.channels, kBlockChannels<kKernel>) : 1;
         launch(plain.residual ? reassemble<T, kKernel, true> : reassemble<T, kKernel, false>, call,
-               grid, plain, tiling);
+               {tiles * shares, kThreads}, plain, {shares, shape.groups, across, down});
       });
   });
   clear_padding(call);

@@ -7,15 +7,15 @@ namespace trt_plugins::carafe {
 
 template <class T>
 struct Gradient : Geometry {
-  const T *features, *masks, *grad;
-  T* result;
+  Map<const T> features, masks, grad;
+  Map<T> result;
 
   explicit Gradient(const Call& call)
       : Geometry(call),
-        features(call.inputs[0].as<T>()),
-        masks(call.inputs[1].as<T>()),
-        grad(call.inputs[2].as<T>()),
-        result(call.outputs[0].as<T>()) {}
+        features(call.inputs[0]),
+        masks(call.inputs[1]),
+        grad(call.inputs[2]),
+        result(call.outputs[0]) {}
 };
 
 // An item is one feature pixel of a few channels. It gathers from every output that read it.
@@ -32,29 +32,34 @@ struct FeaturesGradient : Gradient<T> {
   HOST_DEVICE void operator()(int64_t slab) const {
     const Geometry& shape = *this;
     const int x = take(slab, shape.width), y = take(slab, shape.height);
-    const int first = take(slab, ceil_div(shape.channels, kChannels)) * kChannels,
-              channels = shape.channels - first;
-    const int64_t first_plane = slab * shape.channels + first, step = shape.output_plane();
-    Sum<T> sums[kChannels] = {};
+    const int first = take(slab, ceil_div(shape.channels, kChannels)) * kChannels;
+    const int group = take(slab, shape.groups);
+    compute<kChannels>(slab, group, first, y, x);
+  }
+
+  // Up to kCount channels of a group, from its `first`.
+  template <int kCount>
+  HOST_DEVICE void compute(int64_t sample, int64_t group, int first, int y, int x) const {
+    const Geometry& shape = *this;
+    const int64_t channel = group * shape.channels + first, channels = shape.channels - first;
+    Sum<T> sums[kCount] = {};
     for (int i = 0; i < shape.kernel; ++i)
       for (int j = 0; j < shape.kernel; ++j) {
         const int64_t row = int64_t{y} - i + shape.kernel / 2,
                       column = int64_t{x} - j + shape.kernel / 2;
         if (!within(row, shape.height) || !within(column, shape.width)) continue;
-        const T* weights = this->masks + ((slab * shape.kernel + i) * shape.kernel + j) * step;
-        for (int a = 0; a < shape.scale; ++a)
-          for (int b = 0; b < shape.scale; ++b) {
-            const int64_t pixel =
-                ((row * shape.scale + a) * shape.width + column) * shape.scale + b;
-            const Sum<T> weight = widen(weights[pixel]);
-            for (int c = 0; c < kChannels; ++c)
-              if (c < channels)
-                sums[c] += weight * widen(this->grad[(first_plane + c) * step + pixel]);
-          }
+        const int64_t tap = (group * shape.kernel + i) * shape.kernel + j;
+        for (int a = 0; a < shape.scale; ++a) NO_UNROLL
+        for (int b = 0; b < shape.scale; ++b) {
+          const int64_t pixel = ((row * shape.scale + a) * shape.width + column) * shape.scale + b;
+          const Sum<T> weight = widen(this->masks(sample, tap, pixel));
+          for (int c = 0; c < kCount; ++c)
+            if (c < channels) sums[c] += weight * widen(this->grad(sample, channel + c, pixel));
+        }
       }
-    for (int c = 0; c < kChannels; ++c)
+    for (int c = 0; c < kCount; ++c)
       if (c < channels)
-        this->result[(first_plane + c) * shape.plane() + int64_t{y} * shape.width + x] = T(sums[c]);
+        this->result(sample, channel + c, int64_t{y} * shape.width + x) = T(sums[c]);
   }
 };
 
@@ -74,22 +79,28 @@ struct MasksGradient : Gradient<T> {
     const int x = take(slab, shape.width * shape.scale);
     const int first = take(slab, ceil_div(shape.kernel, kTaps)) * kTaps,
               i = take(slab, shape.kernel);
-    const int y = take(slab, shape.height * shape.scale);
+    const int y = take(slab, shape.height * shape.scale), group = take(slab, shape.groups);
+    compute<kTaps>(slab, group, i, first, y, x);
+  }
+
+  // Up to kCount taps of the kernel's row i, from its `first`.
+  template <int kCount>
+  HOST_DEVICE void compute(int64_t sample, int64_t group, int i, int first, int y, int x) const {
+    const Geometry& shape = *this;
     const int64_t row = int64_t{y / shape.scale} + i - shape.kernel / 2;
     const int64_t left = int64_t{x / shape.scale} + first - shape.kernel / 2;
     const int64_t pixel = int64_t{y} * shape.width * shape.scale + x;
-    Sum<T> sums[kTaps] = {};
-    const int64_t end = within(row, shape.height) ? (slab + 1) * shape.channels : 0;
-    for (int64_t c = slab * shape.channels; c < end; ++c) {
-      const Sum<T> incoming = widen(this->grad[c * shape.output_plane() + pixel]);
-      const T* line = this->features + c * shape.plane() + row * shape.width;
-      for (int j = 0; j < kTaps; ++j)
-        if (within(left + j, shape.width)) sums[j] += incoming * widen(line[left + j]);
+    Sum<T> sums[kCount] = {};
+    const int64_t end = within(row, shape.height) ? (group + 1) * shape.channels : 0;
+    for (int64_t c = group * shape.channels; c < end; ++c) {
+      const Sum<T> incoming = widen(this->grad(sample, c, pixel));
+      for (int j = 0; j < kCount; ++j)
+        if (within(left + j, shape.width))
+          sums[j] += incoming * widen(this->features(sample, c, row * shape.width + left + j));
     }
-    for (int j = 0; j < kTaps; ++j)
-      if (first + j < shape.kernel)
-        this->result[((slab * shape.kernel + i) * shape.kernel + first + j) * shape.output_plane() +
-                     pixel] = T(sums[j]);
+    const int64_t tap = (group * shape.kernel + i) * shape.kernel + first;
+    for (int j = 0; j < kCount; ++j)
+      if (first + j < shape.kernel) this->result(sample, tap + j, pixel) = T(sums[j]);
   }
 };
 
@@ -128,10 +139,10 @@ struct LogitsGradient : Gradient<T> {
     const int x = take(slab, shape.width * shape.scale), y = take(slab, shape.height * shape.scale);
     const int taps = shape.kernel * shape.kernel;
     const int64_t step = shape.output_plane();
-    const Weights<T> weights(shape, this->masks, slab, y, x);
+    const Weights<T> weights(shape, this->masks.data, slab, y, x);
     const T* incoming =
-        this->grad + slab * taps * step + int64_t{y} * shape.width * shape.scale + x;
-    T* outgoing = this->result + shape.mask_offset(slab, y, x);
+        this->grad.data + slab * taps * step + int64_t{y} * shape.width * shape.scale + x;
+    T* outgoing = this->result.data + shape.mask_offset(slab, y, x);
     Sum<T> mean = 0;
     for (int tap = 0; tap < taps; ++tap) mean += weights[tap] * widen(incoming[tap * step]);
     for (int tap = 0; tap < taps; ++tap)
@@ -139,7 +150,8 @@ struct LogitsGradient : Gradient<T> {
   }
 };
 
-extern const Kernel kCudaOfFeaturePixels, kCudaOfMaskPixels, kCudaFeaturesGradient,
+extern const Kernel kCudaOfFeatureProducts, kCudaOfFeatureProductsLast, kCudaOfMaskProducts,
+    kCudaOfMaskProductsLast, kCudaOfFeaturePixels, kCudaOfMaskPixels, kCudaFeaturesGradient,
     kCudaMasksGradient, kCudaNormalizedMasks, kCudaLogitsGradient;
 
 }  // namespace trt_plugins::carafe

@@ -1,4 +1,4 @@
-// Doubling row-major maps on tensor cores. 16 channels of a quad's outputs are a product of
+// Doubling row-major maps on tensor cores. 16 channels of a patch's outputs are a product of
 // [channel, row x column] features and the bands, which a warp keeps in registers while it walks
 // the channels.
 #include "ops/carafe/band.cuh"
@@ -7,26 +7,49 @@ namespace trt_plugins::carafe {
 namespace {
 
 constexpr int kChannels = 16;
-// A warp takes kQuads x kWarpRows of the block's tile.
-constexpr int kQuads = 4, kWarpRows = 2, kWarps = 4, kThreads = kWarps * kWarp;
-constexpr int kTileWidth = kQuads * kQuad, kTileRows = kWarps * kWarpRows,
-              kOutputRows = kWarpRows * kScale;
-// In pairs of elements. Channels lie an odd multiple of 4 apart, so a fragment meets each bank
-// once.
-constexpr int kRowPairs = kTileWidth / 2 + 2, kStagedPairs = 124,
-              kResultPairs = kOutputRows * kTileWidth + 4;
+constexpr int kWarps = 4, kThreads = kWarps * kWarp, kTileWidth = kWarp / kScale;
 constexpr int kBlocksPerMultiprocessor = 3, kSetupCost = 16;
+// Pairs of pixels between two staged channels: an odd multiple of 4, so a tile meets each bank
+// once.
+constexpr int kStagedPairs = 124;
+
+template <int kKernel>
+struct Layout : Patch<kKernel> {
+  using P = Patch<kKernel>;
+  // A warp takes some rows of the block's tile, as patches side by side and matrices below them.
+  static constexpr int kWarpRows = kKernel <= 5 ? 2 : 1, kTileRows = kWarps * kWarpRows;
+  static constexpr int kOutputRows = kWarpRows * kScale;
+  static constexpr int kPatches = kTileWidth / P::kPixels, kLevels = kOutputRows / P::kHeight;
+  static constexpr int kRowPairs = (kTileWidth - P::kPixels + kTileLines) / 2;
+  static constexpr int kResultPairs = kOutputRows * kTileWidth + 4;
+
+  using Bands = HalfColumnTile[kLevels][kKernel][kPatches];
+  union OfWarp {
+    uint4 columns[kKernel][kPatches * kTileLines];
+    unsigned results[kChannels][kResultPairs];
+  };
+};
 
 struct Tiling {
   int across, down, channels, chunks;
 };
 
+// Two rows of the window make one product of the full depth.
+__device__ __forceinline__ RowTile joined(const HalfRowTile& first, const HalfRowTile& second) {
+  return {first.words[0], first.words[1], second.words[0], second.words[1]};
+}
+
+__device__ __forceinline__ ColumnTile joined(HalfColumnTile first, HalfColumnTile second) {
+  return {first.word, second.word};
+}
+
 // A lane reads the masks of one column of outputs, so that loads are contiguous and a softmax stays
-// within the lane. They become matrix fragments on their way through `scratch`.
-template <class T, int kKernel>
+// within the lane. They become tiles on their way through `scratch`.
+template <class T, int kKernel, class L = Layout<kKernel>>
 __device__ __forceinline__ void load_bands(const Geometry& shape, const T* masks, int64_t slab,
-                                           int first_y, int first_x, uint4* scratch,
-                                           unsigned (&bands)[kOutputRows][kKernel][kQuads]) {
+                                           int first_y, int first_x, typename L::OfWarp& scratch,
+                                           typename L::Bands& bands) {
+  constexpr int kOutputRows = L::kOutputRows, kPerLoad = kWarp / kTileLines;
   const int lane = threadIdx.x % kWarp, step = shape.output_plane();
   T own[kOutputRows][kKernel * kKernel];
 #pragma unroll
@@ -41,10 +64,18 @@ __device__ __forceinline__ void load_bands(const Geometry& shape, const T* masks
     if (shape.from_logits) normalize(own[y]);
 #pragma unroll
     for (int i = 0; i < kKernel; ++i)
-      scratch[i * kWarp + lane] = band_row<kKernel>(own[y] + i * kKernel, lane / kScale % kQuad);
+      scratch.columns[i][L::column_of(y, lane)] = band_row<kKernel>(own[y] + i * kKernel, lane);
+    if ((y + 1) % L::kHeight) continue;
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kKernel; ++i) load_matrices(scratch + i * kWarp + lane, bands[y][i]);
+    for (int i = 0; i < kKernel; ++i)
+#pragma unroll
+      for (int first = 0; first < L::kPatches; first += kPerLoad) {
+        unsigned words[kPerLoad];
+        load_matrices(&scratch.columns[i][first * kTileLines + lane], words);
+#pragma unroll
+        for (int at = 0; at < kPerLoad; ++at) bands[y / L::kHeight][i][first + at] = {words[at]};
+      }
     __syncwarp();
   }
 }
@@ -57,9 +88,8 @@ struct Corner {
 
 // The band's zeros turn an infinite or NaN feature into NaN in outputs that never read it.
 template <class T>
-__device__ __noinline__ void recompute(const Plain<T>& plain, Corner corner) {
-  const int x = corner.x + threadIdx.x % kWarp,
-            end_y = min(corner.y + kOutputRows, plain.output_height);
+__device__ __noinline__ void recompute(const Plain<T>& plain, Corner corner, int rows) {
+  const int x = corner.x + threadIdx.x % kWarp, end_y = min(corner.y + rows, plain.output_height);
   for (int c = 0; x < plain.output_width && c < corner.channels; ++c)
     for (int y = corner.y; y < end_y; ++y)
       plain.template compute<1>(corner.slab, corner.channel + c, y, x);
@@ -67,9 +97,10 @@ __device__ __noinline__ void recompute(const Plain<T>& plain, Corner corner) {
 
 // Adjacent lanes write adjacent pieces of a row, so that each store fills whole sectors. Says
 // whether the lane met a NaN. A residual is added to the rounded result, as a separate layer would.
-template <int kPiece, bool kResidual, class T>
+template <int kPiece, bool kResidual, class L, class T>
 __device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corner,
-                                      const unsigned (*results)[kResultPairs]) {
+                                      const unsigned (*results)[L::kResultPairs]) {
+  constexpr int kOutputRows = L::kOutputRows;
   using Piece = Word<kPiece * sizeof(T)>;
   constexpr int kPerRow = kTileWidth * kScale / kPiece, kPerChannel = kPerRow * kOutputRows;
   constexpr int kAdvance = ceil_div(kWarp, kPerChannel);
@@ -110,11 +141,13 @@ __device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corne
 template <class T, int kKernel, bool kResidual>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     reassemble(const __grid_constant__ Plain<T> plain, Tiling tiling) {
+  using L = Layout<kKernel>;
+  constexpr int kWarpRows = L::kWarpRows, kTileRows = L::kTileRows, kRowPairs = L::kRowPairs;
   __shared__ unsigned staged[2][kChannels][kStagedPairs];
-  __shared__ __align__(16) unsigned results[kWarps][kChannels][kResultPairs];
+  __shared__ typename L::OfWarp of_warp[kWarps];
   Geometry shape = plain;
   shape.scale = kScale;
-  const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int warp = threadIdx.x / kWarp;
   int block = blockIdx.x;
   const int first_channel = take(block, tiling.chunks) * tiling.channels;
   const int left = take(block, tiling.across) * kTileWidth,
@@ -151,9 +184,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   fetch(channels);
 
   const int first_y = (top + warp * kWarpRows) * kScale;
-  unsigned bands[kOutputRows][kKernel][kQuads];
-  load_bands(shape, plain.masks.data, slab, first_y, left * kScale,
-             reinterpret_cast<uint4*>(results[warp]), bands);
+  typename L::Bands bands;
+  load_bands<T, kKernel>(shape, plain.masks.data, slab, first_y, left * kScale, of_warp[warp],
+                         bands);
+  auto& results = of_warp[warp].results;
 
   bool spoiled = false;
   for (int channel = 0, buffer = 0; channel < channels; channel += kChannels, buffer ^= 1) {
@@ -164,40 +198,45 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     if (channel + kChannels < channels) fetch(channels - channel - kChannels);
 
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      unsigned rows[kWarpRows + kKernel - 1][2];
+    for (int patch = 0; patch < L::kPatches; ++patch) {
+      // A tile's rows are channels, and its depth is the 8 columns that the patch reads.
+      HalfRowTile rows[kWarpRows + kKernel - 1];
 #pragma unroll
-      for (int at = 0; at < 2 * (kWarpRows + kKernel - 1); ++at)
-        rows[at / 2][at % 2] =
-            staged[buffer][lane / 4 + at % 2 * 8]
-                  [(warp * kWarpRows + at / 2) * kRowPairs + quad * 2 + lane % 4];
+      for (int row = 0; row < kWarpRows + kKernel - 1; ++row) {
+        const int pair =
+            (warp * kWarpRows + row) * kRowPairs + patch * L::kPixels / 2 + place_in_line();
+        rows[row] = {staged[buffer][own_line()][pair],
+                     staged[buffer][kTileLines + own_line()][pair]};
+      }
 #pragma unroll
-      for (int y = 0; y < kOutputRows; ++y) {
-        float sums[4] = {};
+      for (int level = 0; level < L::kLevels; ++level) {
+        const int y = level * L::kHeight;
+        const HalfRowTile* window = rows + y / kScale;
+        SumTile sums;
 #pragma unroll
-        for (int i = 0; i + 1 < kKernel; i += 2) {
-          const Fragment band = {bands[y][i][quad], bands[y][i + 1][quad]};
-          multiply_add<T>(sums, rows[y / kScale + i], band);
+        for (int i = 0; i + 1 < kKernel; i += 2)
+          sums.add_product<T>(joined(window[i], window[i + 1]),
+                              joined(bands[level][i][patch], bands[level][i + 1][patch]));
+        sums.add_product<T>(window[kKernel - 1], bands[level][kKernel - 1][patch]);
+        const int pair = (y + L::own_y()) * kTileWidth + (patch * L::kWidth + L::own_x()) / 2;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float outputs[] = {sums.at(half, 0), sums.at(half, 1)};
+          results[half * kTileLines + own_line()][pair] = pack<2, T>(outputs);
         }
-        multiply_add_half_depth<T>(sums, rows[y / kScale + kKernel - 1],
-                                   bands[y][kKernel - 1][quad]);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-          results[warp][lane / 4 + half * 8][y * kTileWidth + quad * kQuad + lane % 4] =
-              pack<2, T>(sums + 2 * half);
       }
     }
     __syncwarp();
 
     const Corner corner{slab, first_channel + channel, min(kChannels, channels - channel), first_y,
                         left * kScale};
-    spoiled |= output_width % 8 == 0   ? write<8, kResidual>(plain, corner, results[warp])
-               : output_width % 4 == 0 ? write<4, kResidual>(plain, corner, results[warp])
-                                       : write<2, kResidual>(plain, corner, results[warp]);
+    spoiled |= output_width % 8 == 0   ? write<8, kResidual, L>(plain, corner, results)
+               : output_width % 4 == 0 ? write<4, kResidual, L>(plain, corner, results)
+                                       : write<2, kResidual, L>(plain, corner, results);
   }
   if (__any_sync(kWholeWarp, spoiled)) {
     __syncwarp();
-    recompute(plain, {slab, first_channel, channels, first_y, left * kScale});
+    recompute(plain, {slab, first_channel, channels, first_y, left * kScale}, L::kOutputRows);
   }
 }
 
@@ -205,25 +244,28 @@ bool applies(const Call& call) {
   const Geometry shape(call);
   return fits_bands(call) && call.outputs[0].aligned(16) && call.outputs[0][3] % 2 == 0 &&
          (call.inputs.size() < 3 || call.inputs[2].aligned(16)) &&
-
          within(shape.channels - kChannels / 2, kMaxTunedOffset) &&
          shape.output_plane() * shape.kernel * shape.kernel < kMaxTunedOffset;
 }
 
-void run(const Call& call) {
-  const Geometry shape(call);
-  Tiling tiling{ceil_div(shape.width, kTileWidth), ceil_div(shape.height, kTileRows)};
+template <class T, int kKernel>
+void run_with(const Call& call) {
+  const Plain<T> shape(call);
+  Tiling tiling{ceil_div(shape.width, kTileWidth),
+                ceil_div(shape.height, Layout<kKernel>::kTileRows)};
   const int64_t tiles = int64_t{tiling.across} * tiling.down * shape.batch * shape.groups;
   tiling.channels =
       items_per_block(shape.channels, kChannels, tiles, kBlocksPerMultiprocessor, kSetupCost);
   tiling.chunks = ceil_div(shape.channels, tiling.channels);
+  launch(shape.residual ? reassemble<T, kKernel, true> : reassemble<T, kKernel, false>, call,
+         {tiles * tiling.chunks, kThreads}, shape, tiling);
+}
+
+void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     if constexpr (sizeof(T) == 2)
-      with_constant<3, 5>(shape.kernel, [&]<int kKernel>(Constant<kKernel>) {
-        const Plain<T> plain(call);
-        launch(plain.residual ? reassemble<T, kKernel, true> : reassemble<T, kKernel, false>, call,
-               {tiles * tiling.chunks, kThreads}, plain, tiling);
-      });
+      with_constant<3, 5, 7>(Geometry(call).kernel,
+                             [&]<int kKernel>(Constant<kKernel>) { run_with<T, kKernel>(call); });
   });
 }
 

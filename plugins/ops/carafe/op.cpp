@@ -45,37 +45,42 @@ constexpr ShapeRule logits_gradient_rule = gradient_rule<normalizer_rule, 1>;
 }  // namespace
 
 std::vector<Op> describe() {
-  const Op forward{.name = "Carafe",
-                   .attributes = {int_attribute("kernel_size", kRequired, 1, 255),
-                                  int_attribute("group", 1, 1, kMaxGroups),
-                                  int_attribute("scale", 2, 1, 256), flag_attribute("from_logits")},
-                   .inputs = {{"features", 4, 4},
-                              {"masks", 4, 4},
-                              {.name = "residual",
-                               .least_rank = 4,
-                               .most_rank = 4,
-                               .presence = Presence::Optional,
-                               .since = 2}},
-                   .outputs = {{"y"}},
-                   .shape_rule = shape_rule,
-                   .cpu = {&kCpuRows, &kCpuTransposed, &kPlainCpu<Plain>},
-                   .cuda = CUDA_KERNELS(&kCudaMma, &kCudaTiled, &kCudaVectorsMma, &kCudaVectors,
-                                        &kCudaTransposed, &kCudaPlain)};
+  const Op forward{
+      .name = "Carafe",
+      .attributes = {int_attribute("kernel_size", kRequired, 1, 255),
+                     int_attribute("group", 1, 1, kMaxGroups), int_attribute("scale", 2, 1, 256),
+                     flag_attribute("from_logits")},
+      .inputs = {{"features", 4, 4},
+                 {"masks", 4, 4},
+                 {.name = "residual",
+                  .least_rank = 4,
+                  .most_rank = 4,
+                  .presence = Presence::Optional,
+                  .since = 2}},
+      .outputs = {{"y"}},
+      .shape_rule = shape_rule,
+      .cpu = {&kCpuRows, &kCpuTransposed, &kPlainCpu<Plain>},
+      .cuda = CUDA_KERNELS(&kCudaRuns, &kCudaMma, &kCudaTiled, &kCudaRunsLast, &kCudaVectorsMma,
+                           &kCudaVectors, &kCudaTransposed, &kCudaPlain)};
   Op normalizer = first_version_of(forward);
   normalizer.name = "CarafeMasks";
   normalizer.shape_rule = normalizer_rule;
   normalizer.cpu = {&kPlainCpu<NormalizedMasks>};
   normalizer.cuda = CUDA_KERNELS(&kCudaNormalizedMasks);
   normalizer.deployed = false;
-  return {forward, normalizer,
-          gradient_of(forward, "CarafeFeaturesGradient", of_masks_rule<0>, Role::Features,
-                      {&kPlainCpu<FeaturesGradient>},
-                      CUDA_KERNELS(&kCudaOfFeaturePixels, &kCudaFeaturesGradient)),
-          gradient_of(forward, "CarafeMasksGradient", of_masks_rule<1>, Role::Features,
-                      {&kPlainCpu<MasksGradient>},
-                      CUDA_KERNELS(&kCudaOfMaskPixels, &kCudaMasksGradient)),
-          gradient_of(forward, "CarafeLogitsGradient", logits_gradient_rule, Role::Features,
-                      {&kPlainCpu<LogitsGradient>}, CUDA_KERNELS(&kCudaLogitsGradient))};
+  return {
+      forward, normalizer,
+      gradient_of(
+          forward, "CarafeFeaturesGradient", of_masks_rule<0>, Role::Features,
+          {&kCpuTransposed, &kPlainCpu<FeaturesGradient>},
+          CUDA_KERNELS(&kCudaOfFeatureProducts, &kCudaOfFeaturePixels, &kCudaOfFeatureProductsLast,
+                       &kCudaTransposed, &kCudaFeaturesGradient)),
+      gradient_of(forward, "CarafeMasksGradient", of_masks_rule<1>, Role::Features,
+                  {&kCpuTransposed, &kPlainCpu<MasksGradient>},
+                  CUDA_KERNELS(&kCudaOfMaskProducts, &kCudaOfMaskPixels, &kCudaOfMaskProductsLast,
+                               &kCudaTransposed, &kCudaMasksGradient)),
+      gradient_of(forward, "CarafeLogitsGradient", logits_gradient_rule, Role::Features,
+                  {&kPlainCpu<LogitsGradient>}, CUDA_KERNELS(&kCudaLogitsGradient))};
 }
 
 }  // namespace trt_plugins::carafe

@@ -1,8 +1,9 @@
 // Channels-last ROI pooling straight from the map, whatever its size. A block takes some bins of
 // one box in a slice of the channels, so the pixels that adjacent bins share are in its L1 cache.
 // Staging planes in shared memory, as the row-major kernel does, scatters the stores, and was 2 to
-// 10 times slower.
+// 10 times slower. A row-major map that is too large for that kernel is copied to channels-last.
 #include "ops/common/channel_runs.cuh"
+#include "ops/common/staged_maps.cuh"
 #include "ops/roi_max_pool/maximum.cuh"
 #include "ops/roi_max_pool/roi_max_pool.h"
 
@@ -66,7 +67,7 @@ __device__ __forceinline__ void search(const T* x, const Bin& bin, int row_step,
 
 // threadIdx.x counts runs of channels, and threadIdx.y bins. Slices come last, so that the blocks
 // which run together read the same slice of a map that is larger than the L2 cache.
-template <class T, int kCount, int kRuns>
+template <class T, int kCount, int kRuns, bool kGivesRowMajor = false>
 __global__ void __launch_bounds__(kThreads)
     pool_bins(const __grid_constant__ Geometry shape, const __grid_constant__ Split split,
               const T* __restrict__ x, T* __restrict__ y) {
@@ -83,47 +84,95 @@ __global__ void __launch_bounds__(kThreads)
   // The last slice of spread runs overlaps the one before, so that it is whole.
   if (kRuns > 1) channel = min(channel, split.pitch - slice_channels);
   channel += threadIdx.x * kCount;
-  if (channel >= split.pitch) return;
 
-  y += (int64_t{box} * shape.bins() + first_bin) * split.pitch + channel;
+  const int64_t first_output = int64_t{box} * shape.bins() + first_bin;
 #pragma unroll 1
-  for (int at = threadIdx.y; at < count; at += blockDim.y) {
+  for (int at = threadIdx.y; at < count && channel < split.pitch; at += blockDim.y) {
     const Bin bin = bins[at];
     ChannelRun<T, kCount> best[kRuns] = {};
     if (!bin.is_empty)
       search<T, kCount>(x + channel, bin, shape.width * split.pitch, split.pitch, best);
+    if constexpr (kGivesRowMajor) {
+      turned_tile::put<T>(count, at, best[0]);
+    } else {
+      T* to = y + first_output * split.pitch + channel + at * split.pitch;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      store_channels<kCount>(y + at * split.pitch + run * kWarp * kCount, best[run],
-                             shape.channels - channel - run * kWarp * kCount);
+      for (int run = 0; run < kRuns; ++run)
+        store_channels<kCount>(to + run * kWarp * kCount, best[run],
+                               shape.channels - channel - run * kWarp * kCount);
+    }
+  }
+  if constexpr (kGivesRowMajor) {
+    const int first = slice * slice_channels;
+    turned_tile::write(y + (int64_t{box} * shape.channels + first) * count, count,
+                       shape.channels - first);
   }
 }
 
 bool applies(const Call& call) {
   const Tensor& x = call.inputs[0];
-  return x.stored_count() < kMaxTunedOffset / 2 && x.pitch() < kMaxTunedOffset / kMostBins;
+  return x[0] * x.count(2) * staged_pitch(x) < kMaxTunedOffset / 2 &&
+         x.pitch() < kMaxTunedOffset / kMostBins;
+}
+
+// `lanes` threads share each bin.
+template <class T>
+void launch_bins(void (*kernel)(Geometry, Split, const T*, T*), const Call& call, const Tensor& x,
+                 unsigned lanes, int channels_per_lane) {
+  const Geometry shape(call);
+  const int pitch = x.pitch(), slices = ceil_div(pitch, lanes * channels_per_lane);
+  const int parts = ceil_div(shape.bins(), kMostBins), bins = ceil_div(shape.bins(), parts);
+  const unsigned together = ceil_div(bins, ceil_div(bins, kThreads / lanes));
+  const Split split{pitch, bins, shape.box_count, parts, shape.bins_x};
+  const size_t shared_bytes =
+      call.outputs[0].is_channels_last() ? 0 : turned_tile::shared_bytes(lanes, bins);
+  launch(kernel, call, {int64_t{shape.box_count} * parts * slices, {lanes, together}, shared_bytes},
+         shape, split, x.as<T>(), call.outputs[0].as<T>());
+}
+
+unsigned lanes_for(unsigned runs, int count) {
+  return std::min<unsigned>(std::bit_ceil(runs), count == 1 ? kWarp : kRunsPerSlice);
 }
 
 void run(const Call& call) {
-  const Geometry shape(call);
-  const int pitch = call.inputs[0].pitch(), count = channels_per_run(call), runs = pitch / count;
-  const bool is_spread = count == 1 && runs >= kSpreadRuns * kWarp;
-  const unsigned lanes =
-      std::min<unsigned>(std::bit_ceil<unsigned>(runs), count == 1 ? kWarp : kRunsPerSlice);
-  const int slices = ceil_div(runs, lanes * (is_spread ? kSpreadRuns : 1));
-  const int parts = ceil_div(shape.bins(), kMostBins);
-  const int bins = ceil_div(shape.bins(), parts);
-  const unsigned together = ceil_div(bins, ceil_div(bins, kThreads / lanes));
-  const Split split{pitch, bins, shape.box_count, parts, shape.bins_x};
+  const Tensor& x = call.inputs[0];
   with_channel_run(call, [&]<class T, int kCount>(T, Constant<kCount>) {
-    launch(is_spread ? pool_bins<T, 1, kSpreadRuns> : pool_bins<T, kCount, 1>, call,
-           {int64_t{shape.box_count} * parts * slices, {lanes, together}}, shape, split,
-           call.inputs[0].as<T>(), call.outputs[0].as<T>());
+    const unsigned lanes = lanes_for(x.pitch() / kCount, kCount);
+    if (kCount == 1 && x.pitch() >= kSpreadRuns * kWarp)
+      launch_bins<T>(pool_bins<T, 1, kSpreadRuns>, call, x, lanes, kSpreadRuns);
+    else
+      launch_bins<T>(pool_bins<T, kCount, 1>, call, x, lanes, kCount);
   });
+}
+
+void run_on_copy(const Call& call) {
+  const Tensor x = stage_channels_last(call, call.inputs.first(1))[0];
+  with_feature_type(call, [&]<class T>(T) {
+    constexpr int kCount = kPerVector<T>;
+    const unsigned lanes = std::min<unsigned>(lanes_for(x.pitch() / kCount, kCount),
+                                              turned_tile::most_vectors(call.outputs[0].count(2)));
+    launch_bins<T>(pool_bins<T, kCount, 1, true>, call, x, lanes, kCount);
+  });
+}
+
+// On a map that it must take in bands, the kernel of staged.cu is half as fast for small boxes, and
+// twice as fast for large ones. Their size is not known here. Many pixels per bin suggest small
+// ones.
+bool is_worth_copying(const Call& call) {
+  const Geometry shape(call);
+  const bool is_large = shape.plane() * 2 * sizeof(uint4) > device_limits().shared_bytes;
+  const bool is_sparse = 2 * shape.plane() * shape.batch > int64_t{shape.box_count} * shape.bins();
+  return is_large && is_sparse && shape.bins() <= kMostBins && applies(call) &&
+         bytes_of_staged(call.inputs.first(1)) <= call.workspace_limit();
+}
+
+size_t bytes_of_copy(const Call& call) {
+  return std::min<double>(bytes_of_staged(call.inputs.first(1)), call.workspace_limit());
 }
 
 }  // namespace
 
+const Kernel kCudaCopied{"copied", run_on_copy, is_worth_copying, bytes_of_copy};
 const Kernel kCudaChannels{"channels", run, applies, nullptr, Layout::ChannelsLast};
 
 }  // namespace trt_plugins::roi_max_pool

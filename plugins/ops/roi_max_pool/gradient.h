@@ -9,15 +9,15 @@ namespace trt_plugins::roi_max_pool {
 template <class T, class Offset>
 struct BinGradient : Geometry {
   static constexpr int64_t kChannels = 8;
-  const T *x, *grad;
-  Sum<T>* result;
+  Map<const T> x, grad;
+  Map<Sum<T>> result;
   int64_t items_per_run, count;
 
   explicit BinGradient(const Call& call)
       : Geometry(call),
-        x(call.inputs[0].as<T>()),
-        grad(call.inputs[2].as<T>()),
-        result(call.outputs[0].as<Sum<T>>()),
+        x(call.inputs[0]),
+        grad(call.inputs[2]),
+        result(call.outputs[0]),
         items_per_run(int64_t{box_count} * bins()),
         count(items_per_run * ceil_div(channels, kChannels)) {}
 
@@ -25,12 +25,12 @@ struct BinGradient : Geometry {
     const int bin = take(index, bins());
     const int64_t box = take(index, box_count), first = index * kChannels, sample = sample_of(box);
     if (sample < 0) return;
-    const int64_t start = (sample * channels + first) * plane(), taken = channels - first;
-    const Maxima<T, kChannels, Offset> maxima(*this, x + start, plane(), 1, taken, box, bin);
+    const int64_t taken = channels - first;
+    const Maxima<T, kChannels, Offset> maxima(*this, &x(sample, first, 0), x.channel_step,
+                                              x.pixel_step, taken, box, bin);
     for (int c = 0; c < kChannels; ++c)
       if (c < taken && maxima.offsets[c] >= 0)
-        accumulate(result + start + c * plane() + maxima.offsets[c],
-                   widen(grad[(box * channels + first + c) * bins() + bin]));
+        accumulate(&result(sample, first + c, maxima.offsets[c]), widen(grad(box, first + c, bin)));
   }
 };
 
@@ -39,6 +39,6 @@ using Gradient = BinGradient<T, int64_t>;
 template <class T>
 using NarrowGradient = BinGradient<T, int>;
 
-extern const Kernel kCudaNarrowGradient, kCudaGradient;
+extern const Kernel kCudaSums, kCudaSumsLast, kCudaNarrowGradient, kCudaGradient;
 
 }  // namespace trt_plugins::roi_max_pool

@@ -25,10 +25,12 @@ std::vector<Op> describe() {
       .outputs = {{"y"}},
       .shape_rule = shape_rule,
       .cpu = {&kCpuStaged, &kCpuChannels, &kPlainCpu<Plain>},
-      .cuda = CUDA_KERNELS(&kCudaStaged, &kCudaChannels, &kCudaTransposed, &kCudaPlain)};
+      .cuda =
+          CUDA_KERNELS(&kCudaCopied, &kCudaStaged, &kCudaChannels, &kCudaTransposed, &kCudaPlain)};
   return {forward, gradient_of(forward, "RoiMaxPoolGradient", gradient_rule<shape_rule, 0>,
-                               Role::Sums, {&kScatterCpu<Gradient>},
-                               CUDA_KERNELS(&kCudaNarrowGradient, &kCudaGradient))};
+                               Role::Sums, {&kCpuTransposed, &kScatterCpu<Gradient>},
+                               CUDA_KERNELS(&kCudaSums, &kCudaNarrowGradient, &kCudaSumsLast,
+                                            &kCudaGradient))};
 }
 
 }  // namespace trt_plugins::roi_max_pool

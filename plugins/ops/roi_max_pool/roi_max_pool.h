@@ -99,6 +99,6 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuStaged, kCpuChannels, kCudaStaged, kCudaChannels, kCudaPlain;
+extern const Kernel kCpuStaged, kCpuChannels, kCudaCopied, kCudaStaged, kCudaChannels, kCudaPlain;
 
 }  // namespace trt_plugins::roi_max_pool

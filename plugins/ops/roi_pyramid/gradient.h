@@ -29,14 +29,14 @@ HOST_DEVICE void for_each_weight(const Axis& axis, int bin, Visit visit) {
 template <class T>
 struct Gradient : Geometry {
   static constexpr int64_t kChannels = 8;
-  const T* grad;
-  Sum<T>* result;
+  Map<const T> grad;
+  Map<Sum<T>> result;
   int64_t items_per_run, count;
 
   explicit Gradient(const Call& call)
       : Geometry(call, call.attributes.integer("level"), 1),
-        grad(call.inputs[2].as<T>()),
-        result(call.outputs[0].as<Sum<T>>()),
+        grad(call.inputs[2]),
+        result(call.outputs[0]),
         items_per_run(int64_t{box_count} * bins()),
         count(items_per_run * ceil_div(channels, kChannels)) {}
 
@@ -45,35 +45,38 @@ struct Gradient : Geometry {
     const int64_t box = take(index, box_count), first = index * kChannels;
     const Region where = region(box);
     if (where.sample < 0) return;
-    const int64_t plane = where.level.pixels(), start = strides.offset(where.sample, first, 0);
     const int taken = clamp(channels - first, 0, kChannels);
-    const T* grads = grad + (box * channels + first) * bins() + bin;
+    const auto add = [&](int c, int64_t pixel, Sum<T> weight) {
+      accumulate(&result(where.sample, first + c, pixel),
+                 widen(grad(box, first + c, bin)) * weight);
+    };
 
     if (mode == Mode::Average) {
       const Sum<T> share = Sum<T>{1} / where.divisor();
       for_each_weight<Sum<T>>(where.y, bin_y, [&](int64_t y, Sum<T> of_row) {
         for_each_weight<Sum<T>>(where.x, bin_x, [&](int x, Sum<T> of_column) {
-          Sum<T>* sums = result + start + y * where.level.width + x;
           for (int c = 0; c < taken; ++c)
-            accumulate(sums + c * plane, widen(grads[c * bins()]) * (of_row * of_column * share));
+            add(c, y * where.level.width + x, of_row * of_column * share);
         });
       });
       return;
     }
     for (int c = 0; c < taken; ++c) {
-      const T* x = static_cast<const T*>(where.level.data) + start + c * plane;
+      const T* x =
+          static_cast<const T*>(where.level.data) + strides.offset(where.sample, first + c, 0);
       Sum<T> largest = -FLT_MAX;
       int64_t found = -1;
       for_each_cell(where, bin_y, bin_x, [&](int64_t pixel) {
-        if (!(widen(x[pixel]) > largest)) return;
-        largest = widen(x[pixel]);
+        const Sum<T> value = widen(x[pixel * strides.pixel_step]);
+        if (!(value > largest)) return;
+        largest = value;
         found = pixel;
       });
-      if (found >= 0) accumulate(result + start + c * plane + found, widen(grads[c * bins()]));
+      if (found >= 0) add(c, found, 1);
     }
   }
 };
 
-extern const Kernel kCudaGradient;
+extern const Kernel kCudaGradientTiles, kCudaGradientTilesLast, kCudaGradient;
 
 }  // namespace trt_plugins::roi_pyramid

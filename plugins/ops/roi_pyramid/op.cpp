@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "ops/common/cpu.h"
 #include "ops/common/gradient.h"
+#include "ops/common/transposed.h"
 #include "ops/roi_pyramid/gradient.h"
 
 namespace trt_plugins::roi_pyramid {
@@ -95,8 +96,10 @@ std::vector<Op> describe() {
       .shape_rule = shape_rule,
       .cpu = {&kCpuVectors, &kCpuStaged, &kPlainCpu<Plain>},
       .cuda = CUDA_KERNELS(&kCudaVectors, &kCudaStaged, &kCudaPlain)};
-  Op gradient = gradient_of(forward, "RoiPyramidGradient", gradient_shape_rule, Role::Sums,
-                            {&kScatterCpu<Gradient>}, CUDA_KERNELS(&kCudaGradient));
+  Op gradient =
+      gradient_of(forward, "RoiPyramidGradient", gradient_shape_rule, Role::Sums,
+                  {&kCpuTransposed, &kScatterCpu<Gradient>},
+                  CUDA_KERNELS(&kCudaGradientTiles, &kCudaGradientTilesLast, &kCudaGradient));
   gradient.attributes.push_back(int_attribute("level", 0, 0, kMostLevels - 1));
   return {forward, gradient};
 }

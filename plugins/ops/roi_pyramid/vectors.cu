@@ -1,7 +1,7 @@
 // A block pools a tile of one box's bins from channels-last maps, and a thread takes a vector of
 // channels. Row-major maps are first copied to that layout, and their results turn in shared
 // memory.
-#include "ops/common/vector.cuh"
+#include "ops/common/staged_maps.cuh"
 #include "ops/roi_pyramid/roi_pyramid.h"
 
 namespace trt_plugins::roi_pyramid {
@@ -11,39 +11,93 @@ constexpr int kThreads = 256, kMostBins = 64, kVectorBytes = 16;
 
 // A block takes `bins` bins, and blockDim.x of a pixel's `vectors`.
 struct Tiling {
-  int vectors, slabs, tiles;
-  Divisor bins, bins_x;
-  // Between the channels of a tile in shared memory: an odd number of banks.
-  int row_step;
+  int vectors, slabs, tiles, bins;
+  Divisor bins_x;
 };
 
-// The usual 2 by 2 samples, unrolled so that their loads overlap. Refuses a bin with any outside.
-template <int kCount, class Read>
-__device__ bool average_of_four(const Region& region, int bin_y, int bin_x, Read read,
-                                float* results) {
-  const Between rows[] = {region.y.sample(bin_y, 0, 2), region.y.sample(bin_y, 1, 2)};
-  const Between columns[] = {region.x.sample(bin_x, 0, 2), region.x.sample(bin_x, 1, 2)};
-  if (!(rows[0].is_inside && rows[1].is_inside && columns[0].is_inside && columns[1].is_inside))
-    return false;
+// The cells that one bin reads along one axis. Samples that read the same cell count together, so
+// the n by n samples of a large bin cost about n * n reads, and not four times as many.
+struct alignas(16) Taps {
+  static constexpr int kMost = 12, kMostLists = 32;
+  int offsets[kMost];
+  float weights[kMost];
+  // More than kMost if they do not fit.
+  int count;
+
+  __device__ void list(const Axis& axis, int bin, int step, float factor) {
+    int listed = 0;
+    const auto add = [&](int cell, float weight) {
+      // Cells come in order, but a sample's first may be either of the last sample's two.
+      for (int at = max(listed - 2, 0); at < min(listed, kMost); ++at)
+        if (offsets[at] == cell * step) return void(weights[at] += weight * factor);
+      if (listed < kMost) {
+        offsets[listed] = cell * step;
+        weights[listed] = weight * factor;
+      }
+      ++listed;
+    };
+    if (axis.samples > kMost) listed = kMost + 1;
+    for (int number = 0; number < axis.samples && listed <= kMost; ++number)
+      if (const Between sample = axis.sample(bin, number, axis.samples); sample.is_inside) {
+        add(sample.low, 1 - sample.high_weight);
+        add(sample.high, sample.high_weight);
+      }
+    count = listed;
+  }
+};
+
+// Refuses a bin with too many taps. Also one that is not finite: a sample's weight of 0 would have
+// turned an infinity into NaN.
+template <int kCount, class T>
+__device__ __forceinline__ bool average(const T* x, const Taps& rows, const Taps& columns,
+                                        float* results) {
+  // Loads in flight. More rows cost more in registers than they gain.
+  constexpr int kRows = 2, kColumns = 4;
+  using Loaded = Word<kCount * sizeof(T)>;
+  const int height = rows.count, width = columns.count;
+  if (max(height, width) > Taps::kMost) return false;
+#pragma unroll 1
+  for (int left = 0; left < width; left += kColumns) {
+    const auto offsets =
+        bits_as<std::array<int, kColumns>>(*reinterpret_cast<const uint4*>(columns.offsets + left));
+    float weights[kColumns];
+    load_aligned<kColumns>(columns.weights + left, weights);
+#pragma unroll 1
+    for (int top = 0; top < height; top += kRows) {
+      Loaded loaded[kRows][kColumns];
 #pragma unroll
-  for (int sample = 0; sample < 4; ++sample)
-    Geometry::for_each_corner(rows[sample / 2], columns[sample % 2], region.level.width,
-                              [&](int pixel, float weight) {
-                                float values[kCount];
-                                read(pixel, values);
-                                for (int c = 0; c < kCount; ++c) results[c] += weight * values[c];
-                              });
-  for (int c = 0; c < kCount; ++c) results[c] *= 0.25f;
-  return true;
+      for (int i = 0; i < kRows; ++i)
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j)
+          if (top + i < height && left + j < width)
+            loaded[i][j] = __ldg(reinterpret_cast<const Loaded*>(
+                advanced(x, 1, rows.offsets[top + i] + offsets[j])));
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (top + i >= height) break;
+#pragma unroll
+        for (int j = 0; j < kColumns; ++j) {
+          if (left + j >= width) break;
+          const float weight = rows.weights[top + i] * weights[j];
+          float values[kCount];
+          unpack<kCount, T>(loaded[i][j], values);
+          for (int c = 0; c < kCount; ++c) results[c] += weight * values[c];
+        }
+      }
+    }
+  }
+  float total = 0;
+  for (int c = 0; c < kCount; ++c) total += results[c];
+  return isfinite(total);
 }
 
 template <class T, int kCount, bool kGivesRowMajor>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 4)
     pool_tiles(const Geometry shape, const Tiling tiling, T* output) {
   unsigned box = blockIdx.x;
-  const int first_bin = take(box, tiling.tiles) * tiling.bins.value;
+  const int first_bin = take(box, tiling.tiles) * tiling.bins;
   const int first_vector = take(box, tiling.slabs) * blockDim.x;
-  const int bins = min(tiling.bins.value, shape.bins() - first_bin);
+  const int bins = min(tiling.bins, shape.bins() - first_bin);
   const int first = (first_vector + threadIdx.x) * kCount, pitch = tiling.vectors * kCount;
   const Region region = shape.region(box);
   const T* x = static_cast<const T*>(region.level.data) +
@@ -52,19 +106,29 @@ __global__ void __launch_bounds__(kThreads, 3)
     unpack<kCount, T>(__ldg(reinterpret_cast<const Word<kCount * sizeof(T)>*>(x + pixel * pitch)),
                       values);
   };
-  const bool has_four_samples = shape.mode == Mode::Average && shape.sampling_ratio == 2;
-  T* tile = dynamic_shared<T>();
+  __shared__ Taps taps[Taps::kMostLists];
+  const bool has_taps =
+      shape.mode == Mode::Average && shape.bins_y + shape.bins_x <= Taps::kMostLists;
+  if (has_taps && region.sample >= 0) {
+    for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < shape.bins_y + shape.bins_x;
+         at += blockDim.x * blockDim.y) {
+      const bool is_row = at < shape.bins_y;
+      taps[at].list(is_row ? region.y : region.x, is_row ? at : at - shape.bins_y,
+                    is_row ? region.level.width * pitch : pitch, is_row ? 1 / region.divisor() : 1);
+    }
+    __syncthreads();
+  }
 
   for (int bin = threadIdx.y; bin < bins && first < pitch; bin += blockDim.y) {
     int bin_y = first_bin + bin;
     const int bin_x = take(bin_y, tiling.bins_x);
     float results[kCount] = {};
-    if (region.sample >= 0 &&
-        !(has_four_samples && average_of_four<kCount>(region, bin_y, bin_x, read, results)))
-      shape.pool<kCount, int>(region, bin_y, bin_x, read, results);
+    const bool is_done =
+        region.sample < 0 ||
+        (has_taps && average<kCount>(x, taps[bin_y], taps[shape.bins_y + bin_x], results));
+    if (!is_done) shape.pool<kCount, int>(region, bin_y, bin_x, read, results);
     if constexpr (kGivesRowMajor) {
-      for (int c = 0; c < kCount; ++c)
-        tile[(c * blockDim.x + threadIdx.x) * tiling.row_step + bin] = T(results[c]);
+      turned_tile::put<T>(bins, bin, pack<kCount, T>(results));
     } else {
       for (int c = 0; c < kCount; ++c) results[c] = first + c < shape.channels ? results[c] : 0;
       store_aligned<kCount>(
@@ -73,44 +137,29 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 
   if constexpr (kGivesRowMajor) {
-    __syncthreads();
     const int first_channel = first_vector * kCount;
-    const int channels = min(int(blockDim.x) * kCount, shape.channels - first_channel);
-    T* corner = output + (int64_t{box} * shape.channels + first_channel) * shape.bins() + first_bin;
-    for (int at = threadIdx.y * blockDim.x + threadIdx.x; at < channels * tiling.bins.value;
-         at += blockDim.x * blockDim.y) {
-      int channel = at;
-      const int bin = take(channel, tiling.bins);
-      const int row = channel % kCount * blockDim.x + channel / kCount;
-      if (bin < bins)
-        corner[int64_t{channel} * shape.bins() + bin] = tile[row * tiling.row_step + bin];
-    }
+    turned_tile::write(output + (int64_t{box} * shape.channels + first_channel) * bins, bins,
+                       shape.channels - first_channel);
   }
 }
 
 // `shape` has channels-last levels with `pitch` channels in memory.
 template <class T, int kCount, bool kGivesRowMajor>
 void launch_tiles(const Call& call, const Geometry& shape, int pitch) {
-  const int vectors = pitch / kCount, lanes = std::min(vectors, kWarp);
-  const int tiles = ceil_div(shape.bins(), kMostBins), bins = ceil_div(shape.bins(), tiles);
+  const int vectors = pitch / kCount;
+  const int lanes =
+      std::min({vectors, kWarp, kGivesRowMajor ? turned_tile::most_vectors(shape.bins()) : kWarp});
+  const int tiles = kGivesRowMajor ? 1 : ceil_div(shape.bins(), kMostBins);
+  const int bins = ceil_div(shape.bins(), tiles);
   const int rounds = ceil_div(bins, kThreads / lanes);
-  constexpr int kPerBank = 4 / sizeof(T);
-  const Tiling tiling{vectors,      ceil_div(vectors, lanes),
-                      tiles,        bins,
-                      shape.bins_x, (ceil_div(bins, kPerBank) | 1) * kPerBank};
-  const size_t tile_bytes = lanes * kCount * tiling.row_step * sizeof(T);
+  const Tiling tiling{vectors, ceil_div(vectors, lanes), tiles, bins, shape.bins_x};
   launch(pool_tiles<T, kCount, kGivesRowMajor>, call,
          {int64_t{shape.box_count} * tiling.slabs * tiles, dim3(lanes, ceil_div(bins, rounds)),
-          kGivesRowMajor ? tile_bytes : 0},
+          kGivesRowMajor ? turned_tile::shared_bytes(lanes, bins) : 0},
          shape, tiling, call.outputs[0].as<T>());
 }
 
 std::span<const Tensor> levels_of(const Call& call) { return call.inputs.subspan(kFirstLevel); }
-
-// The channels of a pixel, padded to whole vectors.
-int64_t staged_pitch(const Tensor& level) {
-  return round_up(level.pitch(), kVectorBytes / size_of(level.type));
-}
 
 bool has_narrow_offsets(const Call& call) {
   return std::ranges::all_of(levels_of(call), [](const Tensor& level) {
@@ -131,104 +180,23 @@ void run_on_vectors(const Call& call) {
   });
 }
 
-// A block of the copy takes this many vectors of channels, and as many runs of pixels as fill it.
-constexpr int kCopyVectors = 8, kCopyRuns = kThreads / kCopyVectors;
-
-// One launch copies all the levels.
-struct Copies {
-  struct {
-    const void* from;
-    void* to;
-    int pixels, strips;
-    int64_t first_block;
-  } levels[kMostLevels];
-  int count, channels, pitch, slabs;
-};
-
-// A thread turns a square of a vector's side in its registers.
-template <class T>
-__global__ void __launch_bounds__(kThreads) copy_to_channels_last(const Copies copies) {
-  constexpr int kSide = kPerVector<T>;
-  int number = 0;
-  while (number + 1 < copies.count && blockIdx.x >= copies.levels[number + 1].first_block) ++number;
-  const auto level = copies.levels[number];
-  unsigned sample = blockIdx.x - level.first_block;
-  const int channel = (take(sample, copies.slabs) * kCopyVectors + threadIdx.x) * kSide;
-  const int pixel = (take(sample, level.strips) * kCopyRuns + threadIdx.y) * kSide;
-  if (channel >= copies.pitch || pixel >= level.pixels) return;
-
-  const T* from = static_cast<const T*>(level.from) +
-                  (int64_t{sample} * copies.channels + channel) * level.pixels + pixel;
-  T* to =
-      static_cast<T*>(level.to) + (int64_t{sample} * level.pixels + pixel) * copies.pitch + channel;
-  struct alignas(kVectorBytes) Vector {
-    T at[kSide];
-  };
-  Vector runs[kSide];
-  if (level.pixels % kSide == 0 && is_aligned<kSide>(from) && channel + kSide <= copies.channels) {
-#pragma unroll
-    for (int c = 0; c < kSide; ++c)
-      runs[c] = bits_as<Vector>(__ldcs(reinterpret_cast<const uint4*>(from + c * level.pixels)));
-  } else {
-#pragma unroll
-    for (int c = 0; c < kSide; ++c)
-#pragma unroll
-      for (int p = 0; p < kSide; ++p) {
-        const bool exists = channel + c < copies.channels && pixel + p < level.pixels;
-        runs[c].at[p] = exists ? from[c * level.pixels + p] : T(0.0f);
-      }
-  }
-#pragma unroll
-  for (int p = 0; p < kSide; ++p) {
-    Vector turned;
-#pragma unroll
-    for (int c = 0; c < kSide; ++c) turned.at[c] = runs[c].at[p];
-    if (pixel + p < level.pixels)
-      *reinterpret_cast<uint4*>(to + p * copies.pitch) = bits_as<uint4>(turned);
-  }
-}
-
-size_t copy_bytes(const Tensor& level) {
-  return level[0] * level.count(2) * staged_pitch(level) * size_of(level.type);
-}
-
-size_t bytes_of_copies(const Call& call) {
-  size_t bytes = 0;
-  for (const Tensor& level : levels_of(call)) bytes += copy_bytes(level);
-  return bytes;
-}
-
-template <class T>
-void stage_and_pool(const Call& call) {
-  Geometry shape(call);
-  const int pitch = staged_pitch(call.inputs[kFirstLevel]);
-  Copies copies{
-      {}, shape.level_count, shape.channels, pitch, ceil_div(pitch, kCopyVectors * kPerVector<T>)};
-  char* memory = static_cast<char*>(call.launch.workspace);
-  int64_t blocks = 0;
-  for (int at = 0; at < shape.level_count; ++at) {
-    const Tensor& level = levels_of(call)[at];
-    const int pixels = level.count(2), strips = ceil_div(pixels, kCopyRuns * kPerVector<T>);
-    copies.levels[at] = {level.data, memory, pixels, strips, blocks};
-    shape.levels[at].data = memory;
-    memory += copy_bytes(level);
-    blocks += level[0] * strips * copies.slabs;
-  }
-  launch(copy_to_channels_last<T>, call, {blocks, dim3(kCopyVectors, kCopyRuns)}, copies);
-  launch_tiles<T, kPerVector<T>, true>(call, shape, pitch);
-}
-
 void run_staged(const Call& call) {
-  with_feature_type(call, [&]<class T>(T) { stage_and_pool<T>(call); });
+  const std::vector<Tensor> staged = stage_channels_last(call, levels_of(call));
+  Geometry shape(call);
+  for (int at = 0; at < shape.level_count; ++at) shape.levels[at].data = staged[at].data;
+  with_feature_type(call, [&]<class T>(T) {
+    launch_tiles<T, kPerVector<T>, true>(call, shape, staged[0].pitch());
+  });
 }
 
 bool can_stage(const Call& call) {
   return has_narrow_offsets(call) && is_worth_staging(call) &&
-         bytes_of_copies(call) <= call.workspace_limit();
+         call.outputs[0].count(2) <= turned_tile::kMostBins &&
+         bytes_of_staged(levels_of(call)) <= call.workspace_limit();
 }
 
 size_t staging_workspace(const Call& call) {
-  return std::min<double>(bytes_of_copies(call), call.workspace_limit());
+  return std::min<double>(bytes_of_staged(levels_of(call)), call.workspace_limit());
 }
 
 }  // namespace

@@ -21,8 +21,8 @@ struct OfFeatures : Gradient<T> {
     const int first = take(slab, ceil_div(shape.channels, kChannels)) * kChannels,
               channels = shape.channels - first;
     const int step = shape.output_plane(), reach = shape.kernel / 2;
-    const T* weights = this->masks + slab * shape.kernel * shape.kernel * step;
-    const T* incoming = this->grad + (slab * shape.channels + first) * step;
+    const T* weights = this->masks.data + slab * shape.kernel * shape.kernel * step;
+    const T* incoming = this->grad.data + (slab * shape.channels + first) * step;
     const T* planes[kChannels];
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) planes[c] = incoming + min(c, channels - 1) * step;
@@ -42,7 +42,8 @@ struct OfFeatures : Gradient<T> {
         for (int at = 0; at < kChannels * kScale; ++at)
           sums[at / kScale] += weight[at % kScale] * values[at / kScale][at % kScale];
       }
-    T* to = this->result + (slab * shape.channels + first) * shape.plane() + y * shape.width + x;
+    T* to =
+        this->result.data + (slab * shape.channels + first) * shape.plane() + y * shape.width + x;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c, to += shape.plane())
       if (c < channels) *to = T(sums[c]);
@@ -67,8 +68,8 @@ struct OfMasks : Gradient<T> {
     const int plane = shape.plane(), step = plane * kScale * kScale, pitch = shape.width * kScale;
     const int row = y + i - shape.kernel / 2, left = x + first - shape.kernel / 2,
               pixel = (y * pitch + x) * kScale;
-    const T* features = this->features + slab * shape.channels * plane;
-    const T* incoming = this->grad + slab * shape.channels * step + pixel;
+    const T* features = this->features.data + slab * shape.channels * plane;
+    const T* incoming = this->grad.data + slab * shape.channels * step + pixel;
     // Taps outside the map read its edge, and are dropped below. The loads then need no branch.
     unsigned places[kTaps];
 #pragma unroll
@@ -103,7 +104,7 @@ struct OfMasks : Gradient<T> {
       if (const int j = at / (kScale * kScale);
           !within(row, shape.height) || !within(left + j, shape.width))
         sums[j][at / kScale % kScale][at % kScale] = 0;
-    T* to = this->result + ((slab * shape.kernel + i) * shape.kernel + first) * step + pixel;
+    T* to = this->result.data + ((slab * shape.kernel + i) * shape.kernel + first) * step + pixel;
 #pragma unroll
     for (int j = 0; j < kTaps; ++j, to += step)
 #pragma unroll
