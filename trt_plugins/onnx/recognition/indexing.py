@@ -1,7 +1,9 @@
 """Divides a flat index into the indices of several axes."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from trt_plugins.onnx.recognition import polynomials
 from trt_plugins.onnx.recognition.cases import Case
@@ -19,6 +21,11 @@ from trt_plugins.onnx.recognition.refusals import Keep
 Indices = tuple[Expr, ...]
 # A variable of up to this many values may be taken one value at a time.
 _MOST_VALUES = 1024
+# One step may give this many cases. More would be one for each pixel.
+_MOST_CASES = 8192
+_IRREGULAR = "it rearranges its data in a way that follows no simple pattern"
+
+Found = TypeVar("Found")
 
 
 class SplitIndex(Exception):
@@ -50,13 +57,21 @@ def count(sizes: Sequence[Expr]) -> Expr:
     return math.prod(sizes)
 
 
+def few(cases: Iterable[Found], most: int = _MOST_CASES) -> list[Found]:
+    """Raises Keep as soon as there are too many, so that no one region uses up the budget."""
+    found = list(itertools.islice(cases, most + 1))
+    if len(found) > most:
+        raise Keep(_IRREGULAR)
+    return found
+
+
 def _each_value(expr: Expr, case: Case) -> list[tuple[Case, Expr]]:
     """One case for each value of the expression's shortest variable."""
     expr = case.simplify(expr)
     lengths = {x: x.size for x in variables_of(expr) if isinstance(x.size, int)}
     variable = min(lengths, key=lengths.__getitem__, default=None)
     if variable is None or lengths[variable] > _MOST_VALUES:
-        raise Keep("it rearranges its data in a way that depends on the sizes")
+        raise Keep(_IRREGULAR)
     fixed = [(case.fix(variable, value), value) for value in range(lengths[variable])]
     return [(x, polynomials.substitute(expr, {variable: value})) for x, value in fixed if x]
 
@@ -66,9 +81,9 @@ def all_values(expr: Expr, case: Case) -> list[tuple[Case, Number]]:
     expr = case.simplify(expr)
     if not isinstance(expr, Polynomial):
         return [(case, expr)]
-    return [
+    return few(
         found for inner, simpler in _each_value(expr, case) for found in all_values(simpler, inner)
-    ]
+    )
 
 
 def divide(index: Expr, size: Expr, case: Case) -> list[tuple[Case, Expr, Expr]]:
@@ -95,11 +110,11 @@ def divide(index: Expr, size: Expr, case: Case) -> list[tuple[Case, Expr, Expr]]
             factor = abs(factor)
         if factor not in (None, 1) and exact_ratio(variable.size, factor) not in (None, 1):
             raise SplitIndex(variable, factor)
-    return [
+    return few(
         (inner, multiple + whole, part)
         for outer, simpler in _each_value(rest, case)
         for inner, whole, part in divide(simpler, size, outer)
-    ]
+    )
 
 
 def _nearest_multiples(multiple: Expr, rest: Expr, size: Expr) -> tuple[Expr, Expr]:
@@ -117,8 +132,8 @@ def unflatten(flat: Expr, sizes: Sequence[Expr], case: Case) -> list[tuple[Case,
         return [(case, (flat, *[0] * len(sizes))[: len(sizes)])]
     if all(size == 1 for size in sizes[:-1]):
         return [(case, (*[0] * (len(sizes) - 1), flat))]
-    return [
+    return few(
         (inner, (*leading, last))
         for outer, rest, last in divide(flat, sizes[-1], case)
         for inner, leading in unflatten(rest, sizes[:-1], outer)
-    ]
+    )

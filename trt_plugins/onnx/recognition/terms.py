@@ -33,6 +33,9 @@ from trt_plugins.onnx.recognition.regions import Region
 from trt_plugins.onnx.recognition.sizes import Sizes
 from trt_plugins.onnx.recognition.tables import exact
 
+# Enough for 64×64 shifts, each with its four borders.
+_MOST_TERMS = 64 * 64 * 5
+
 
 class Variables:
     """The index of each axis, as digits that are split until every reshape divides them evenly."""
@@ -116,16 +119,18 @@ class Tracer:
         )
 
     def terms(self, index: Indices, case: Case) -> list[Term]:
-        found, waiting = [], [(Term(case), Piece(case, self._region.result, index))]
+        return indexing.few(self._terms(index, case), _MOST_TERMS)
+
+    def _terms(self, index: Indices, case: Case) -> Iterator[Term]:
+        waiting = [(Term(case), Piece(case, self._region.result, index))]
         while waiting:
             term, (case, value, index) = waiting.pop()
             if value is None or self._is_zero(value):
-                found.append(replace(term, case=case))
+                yield replace(term, case=case)
             elif maker_of(value) in self._region.products:
-                found += self._product(term, maker_of(value), index, case)
+                yield from self._product(term, maker_of(value), index, case)
             else:
                 waiting += self._step_above(term, value, index, case)
-        return found
 
     def _is_zero(self, value: ir.Value) -> bool:
         if value not in self._sizes.fixed:
@@ -300,7 +305,7 @@ class Tracer:
             )
         ]
 
-    def _product(self, term: Term, node: ir.Node, index: Indices, case: Case) -> list[Term]:
+    def _product(self, term: Term, node: ir.Node, index: Indices, case: Case) -> Iterator[Term]:
         if node.op_type == "Pow":
             raise Keep(
                 "it sums powers of differences, and ours sums products or absolute differences"
@@ -314,10 +319,9 @@ class Tracer:
                 if letter not in places:
                     term, places[letter] = self._summing(term, size, case)
         first, second = self._region.products[node]
-        found = []
         for outer, a in self._reads(0, term, self._operand(node, first, index, places, case)):
             if a is None and node.op_type != "Abs":
-                found.append(outer)
+                yield outer
                 continue
             pieces = self._operand(node, second, index, places, outer.case)
             for inner, b in self._reads(1, outer, pieces):
@@ -331,8 +335,7 @@ class Tracer:
                     ):
                         raise Keep("it scales its maps unequally before it takes their difference")
                     inner = replace(inner, factor=outer.factor)
-                found.append(replace(inner, reads=(a, b)))
-        return found
+                yield replace(inner, reads=(a, b))
 
     def _operand(
         self, node: ir.Node, operand: ir.Value, index: Indices, places: dict[str, Expr], case: Case
