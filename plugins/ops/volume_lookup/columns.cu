@@ -1,15 +1,19 @@
 // A block takes 32 pixels and a few of their planes. Each thread walks down one column of a window,
 // so neighbouring lanes read neighbouring cells. The results meet in shared memory, and leave in
 // the order of the output.
+//
+// For stereo, where locating a window is half the work, the block does so once and shares the
+// result. For flow that gained nothing, so each thread locates its own.
 #include "ops/common/cuda.cuh"
 #include "ops/volume_lookup/volume_lookup.h"
 
 namespace trt_plugins::volume_lookup {
 namespace {
 
-constexpr int kPixels = kWarp, kMostWarps = 16;
+// Three blocks on a multiprocessor were a tenth slower in float16. Five spill, and were slower too.
+constexpr int kPixels = kWarp, kMostWarps = 9, kBlocks = 4;
 // A block takes as many planes as give this many channels, and at least one.
-constexpr int kUsualChannels = 81;
+constexpr int kUsualChannels = 81, kMostPlanes = 16;
 // What a thread requests before it waits: rows of one window, or stereo's windows of one row each.
 constexpr int kRowsAtOnce = 10, kPlanesAtOnce = 4;
 
@@ -23,16 +27,19 @@ struct Tiling {
 
   Tiling(const Geometry& shape, int batch)
       : places(batch * shape.coords.pixels),
-        warps(std::min(shape.span_x(), kMostWarps)),
+        warps(ceil_div(shape.span_x(), ceil_div(shape.span_x(), kMostWarps))),
         planes(shape.level_count * shape.channels),
-        planes_per_block(std::clamp(kUsualChannels / shape.taps(), 1, planes)),
+        planes_per_block(
+            std::clamp(kUsualChannels / shape.taps(), 1, std::min(planes, kMostPlanes))),
         groups(ceil_div(planes, planes_per_block)),
         pixels_per_sample(shape.coords.pixels),
         channels_per_level(shape.channels),
         threads_per_pixel(warps),
         pitch(planes_per_block * shape.taps() | 1) {}
 
-  size_t shared_bytes() const { return sizeof(float) * kPixels * pitch; }
+  size_t shared_bytes() const {
+    return kPixels * (planes_per_block * sizeof(Window<float>) + pitch * sizeof(float));
+  }
 };
 
 // The two cells that one output blends along x. Reading them does not wait for them.
@@ -66,6 +73,28 @@ struct Column {
     return {has_row && has_left ? cell[0] : T{}, has_row && has_right ? cell[1] : T{}};
   }
 };
+
+// Of stereo's windows, which lie kPixels apart.
+template <class T>
+__device__ __forceinline__ void walk_planes(const Window<T>* windows, int planes, int column,
+                                            int span_x, float* results) {
+#pragma unroll 1
+  for (int first = 0; first < planes; first += kPlanesAtOnce) {
+    Pair<T> pairs[kPlanesAtOnce];
+    float weights[kPlanesAtOnce];
+#pragma unroll
+    for (int at = 0; at < kPlanesAtOnce; ++at) {
+      const Window<T> cells = windows[min(first + at, planes - 1) * kPixels];
+      const T* cell = advanced(cells.plane, 1, cells.left + column);
+      pairs[at] = {within(cells.left + column, cells.width) ? cell[0] : T{},
+                   within(cells.left + column + 1, cells.width) ? cell[1] : T{}};
+      weights[at] = cells.right;
+    }
+#pragma unroll
+    for (int at = 0; at < kPlanesAtOnce; ++at)
+      if (first + at < planes) results[(first + at) * span_x] = pairs[at].blended(weights[at]);
+  }
+}
 
 template <class T>
 __device__ __forceinline__ void walk_down(const Window<T>& cells, int column, int span_y,
@@ -108,52 +137,47 @@ __device__ __forceinline__ void write(const Tiling& tiling, const float* tile, i
     T* to = &output(sample, first_channel, pixel);
 #pragma unroll 3
     for (int channel = warp; channel < count; channel += tiling.warps)
-      to[channel * tiling.pixels_per_sample.value] = T(tile[lane * tiling.pitch + channel]);
+      *advanced(to, channel, tiling.pixels_per_sample.value) =
+          T(tile[lane * tiling.pitch + channel]);
   }
 }
 
 template <class T, bool kAlongX>
-__global__ void __launch_bounds__(kMostWarps* kWarp, 2)
+__global__ void __launch_bounds__(kMostWarps* kWarp, kBlocks)
     look_up(const __grid_constant__ Geometry shape, const __grid_constant__ Tiling tiling,
             const __grid_constant__ Map<T> output) {
   int block = blockIdx.x, own_pixel = threadIdx.x;
   const int first_plane = take(block, tiling.groups) * tiling.planes_per_block;
   const int planes = min(tiling.planes_per_block, tiling.planes - first_plane);
   const int first_column = take(own_pixel, tiling.threads_per_pixel);
-  const int first_place = block * kPixels, place = min(first_place + own_pixel, tiling.places - 1);
-  int sample = place;
-  const int pixel = take(sample, tiling.pixels_per_sample);
-  const Centre centre = shape.centre(sample, pixel);
-  const auto window_of = [&](int plane) {
-    int level = first_plane + plane;
+  const int first_place = block * kPixels;
+  const auto locate = [&](int pixel_in_block, int plane) {
+    const int place = min(first_place + pixel_in_block, tiling.places - 1);
+    int sample = place, level = first_plane + plane;
+    const int pixel = take(sample, tiling.pixels_per_sample);
     const int channel = take(level, tiling.channels_per_level);
-    return shape.window<T>({centre.x, kAlongX ? 0 : centre.y}, place, level, channel);
+    return shape.window<T>(shape.centre(sample, pixel), place, level, channel);
   };
-
   float* const tile = dynamic_shared<float>();
+  float* const results = tile + own_pixel * tiling.pitch;
+
+  if constexpr (kAlongX) {
+    auto* const windows = reinterpret_cast<Window<T>*>(tile + kPixels * tiling.pitch);
 #pragma unroll 1
-  for (int column = first_column; column < shape.span_x(); column += tiling.warps) {
-    float* const results = tile + own_pixel * tiling.pitch + column * shape.span_y();
-    if constexpr (kAlongX) {
+    for (int at = threadIdx.x; at < planes * kPixels; at += blockDim.x)
+      windows[at] = locate(at % kPixels, at / kPixels);
+    __syncthreads();
 #pragma unroll 1
-      for (int first = 0; first < planes; first += kPlanesAtOnce) {
-        Pair<T> pairs[kPlanesAtOnce];
-        float weights[kPlanesAtOnce];
-#pragma unroll
-        for (int at = 0; at < kPlanesAtOnce; ++at) {
-          const Window<T> cells = window_of(min(first + at, planes - 1));
-          pairs[at] = Column<T>(cells, column).read(0, true);
-          weights[at] = cells.right;
-        }
-#pragma unroll
-        for (int at = 0; at < kPlanesAtOnce; ++at)
-          if (first + at < planes)
-            results[(first + at) * shape.span_x()] = pairs[at].blended(weights[at]);
-      }
-    } else {
+    for (int column = first_column; column < shape.span_x(); column += tiling.warps)
+      walk_planes(windows + own_pixel, planes, column, shape.span_x(), results + column);
+  } else {
 #pragma unroll 1
-      for (int plane = 0; plane < planes; ++plane)
-        walk_down(window_of(plane), column, shape.span_y(), results + plane * shape.taps());
+    for (int plane = 0; plane < planes; ++plane) {
+      const Window<T> cells = locate(own_pixel, plane);
+#pragma unroll 1
+      for (int column = first_column; column < shape.span_x(); column += tiling.warps)
+        walk_down(cells, column, shape.span_y(),
+                  results + plane * shape.taps() + column * shape.span_y());
     }
   }
   __syncthreads();

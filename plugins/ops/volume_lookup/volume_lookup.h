@@ -21,7 +21,7 @@ struct Centre {
 // One pixel's window in one plane. It has a column more than the output, and a row more too, unless
 // the search is along x.
 template <class T>
-struct Window {
+struct alignas(16) Window {
   const T* plane;
   // The sizes are 0 if the position is unusable.
   int height, width, top, left;
