@@ -76,9 +76,11 @@ const void* ChunkedInput::prepare(void* memory) const {
         .chunks_per_group = int(group_stride / kPerVector<T>),
         .pixels = pixels,
         .count = int64_t{round_up(all_pixels, kBlockPixels)} * round_up(chunks, side_by_side)};
+    // However few its blocks are, they are too brief for crowding to matter.
     const Grid grid{.blocks = ceil_div(copy.count, kElementThreads),
                     .threads = kElementThreads,
-                    .starts_early = true};
+                    .starts_early = true,
+                    .fills_multiprocessors = true};
     launch(each_element<CopyChunks<T>>, call_, grid, copy);
   });
   return memory;
