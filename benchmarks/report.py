@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks import chart, results, workloads
+from benchmarks import chart, results, rivals, workloads
 from benchmarks.columns import COLUMNS, KERNEL_KINDS
 from benchmarks.results import Result
 
@@ -89,6 +89,11 @@ def _labels(
     return [f"{row.model} (`{name}`)", row.describe() + only_type]
 
 
+def _compiled_row_major_only(result: Result) -> bool:
+    peers = result.get("peers", {})
+    return rivals.COMPILED in peers and rivals.COMPILED + rivals.CHANNELS_LAST not in peers
+
+
 def _caption(stored: dict[str, Any], shown: list[Result], names_peers: bool) -> str:
     caption = f"{stored['machine']}, PyTorch {stored['pytorch']}."
     peers = {
@@ -99,6 +104,14 @@ def _caption(stored: dict[str, Any], shown: list[Result], names_peers: bool) -> 
     }
     if names_peers and peers:
         caption += f" Peers that were timed: {', '.join(sorted(peers, key=str.lower))}."
+    half_compiled = dict.fromkeys(
+        f"`{result['row']}`" for result in shown if _compiled_row_major_only(result)
+    )
+    if names_peers and half_compiled:
+        caption += (
+            f" For {', '.join(half_compiled)}, `torch.compile` was timed only row-major,"
+            " and may be several times faster channels-last."
+        )
     return caption
 
 
