@@ -195,11 +195,12 @@ def test_unusable_boxes_give_zeros(convention, device):
         for field in range(5)
         for value in UNUSABLE
     ]
-    boxes = torch.tensor([*rows, [-1, *good[1:]], [2, *good[1:]], good, [1, 0, 0, 1e6, 1e6]])
+    boxes = torch.tensor([*rows, [-1, *good[1:]], [2, *good[1:]], good, [1, 0, 0, 1e5, 1e5]])
     call = nodes.NodeCall(
         "RoiMaxPool",
         {"pooled_shape": (2, 2), "convention": convention},
-        [torch.ones(2, 9, 5, 6), boxes],
+        # One CUDA kernel takes only large maps, and one CPU kernel only small ones.
+        [torch.ones(2, 9, *((90, 100) if device == "cuda" else (5, 6))), boxes],
     )
     for (y,) in every_kernel(call, device):
         assert y[:, :, 0, 0].mean(1).tolist() == [0] * (len(boxes) - 2) + [1, 1]

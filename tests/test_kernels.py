@@ -217,7 +217,8 @@ def large_roi_pool(shape, count):
         ),
         pytest.param("tiled", lambda: large_lookup((2, 261, 53, 90)), id="lookup"),
         pytest.param("staged", lambda: large_roi_pool((3, 344, 30, 41), 4000), id="rounds"),
-        pytest.param("staged", lambda: large_roi_pool((2, 513, 130, 120), 1500), id="bands"),
+        pytest.param("staged", lambda: large_roi_pool((2, 513, 130, 120), 3500), id="bands"),
+        pytest.param("copied", lambda: large_roi_pool((2, 513, 130, 120), 1500), id="copy"),
     ],
 )
 def test_calls_that_fill_the_gpu(kernel, build, dtype):

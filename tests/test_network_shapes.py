@@ -42,10 +42,10 @@ def lookup(shape, radius):
 # The kernel that float32 takes, that of the half types, and the call.
 CALLS = {
     "fpn": ("vectors", "vectors_mma", carafe((2, 256, 50, 83), from_logits=1)),
-    "grouped": ("vectors", "vectors", carafe((3, 96, 41, 37), kernel=7, group=3)),
+    "grouped": ("vectors", "vectors_mma", carafe((3, 96, 41, 37), kernel=7, group=3)),
     "three_groups": ("vectors", "vectors_mma", carafe((2, 216, 21, 30), kernel=3, group=3)),
     "odd_channels": ("vectors", "vectors", carafe((1, 277, 30, 45), kernel=3, scale=3)),
-    "flow_upsampling": ("vectors", "vectors", carafe((1, 2, 55, 127), 3, 8, from_logits=1)),
+    "flow_upsampling": ("runs_last", "runs_last", carafe((1, 2, 55, 127), 3, 8, from_logits=1)),
     "pwc_fine": ("lattice_fma", "lattice_mma", correlation((2, 32, 61, 135), (9, 9))),
     "pwc_odd": ("lattice_fma", "lattice_mma", correlation((2, 197, 45, 77), (9, 9))),
     "pwc_coarse": ("small_lattice", "small_lattice", correlation((1, 128, 7, 17), (9, 9))),

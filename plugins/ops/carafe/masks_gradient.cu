@@ -63,18 +63,22 @@ struct TurnedFeatures {
     }
   }
 
+  // Word `at` of the channels of the thread's first or second pixel.
+  __device__ __forceinline__ unsigned word_of(int which, int at) const {
+    if constexpr (kPerWord == 1) return waiting[at];
+    return __byte_perm(waiting[kPerWord * at], waiting[kPerWord * at + kPerWord - 1],
+                       which ? 0x7632 : 0x5410);
+  }
+
   __device__ __forceinline__ void publish(Features& staged) const {
     if (channel >= Features::kChannels) return;
 #pragma unroll
-    for (int at = 0; at < kPerWord; ++at)
+    for (int which = 0; which < kPerWord; ++which)
 #pragma unroll
-      for (int first = 0; first < kChannels; first += kPerVector<T>) {
-        std::array<T, kPerVector<T>> chunk;
-#pragma unroll
-        for (int c = 0; c < kPerVector<T>; ++c)
-          chunk[c] = bits_as<std::array<T, kPerWord>>(waiting[first + c])[at];
-        *reinterpret_cast<uint4*>(staged.at(channel + first, pixel / kWidth, pixel % kWidth + at)) =
-            bits_as<uint4>(chunk);
+      for (int at = 0; at < kChannels / kPerWord; at += 4) {
+        T* to = staged.at(channel + at * kPerWord, pixel / kWidth, pixel % kWidth + which);
+        *reinterpret_cast<uint4*>(to) = {word_of(which, at), word_of(which, at + 1),
+                                         word_of(which, at + 2), word_of(which, at + 3)};
       }
   }
 };
@@ -109,7 +113,7 @@ __device__ __forceinline__ void write(const MasksGradient<T>& shape, const Tilin
 }
 
 template <class T, bool kLast>
-__global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 3)
+__global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 2)
     correlate(const __grid_constant__ MasksGradient<T> shape, const Tiling tiling) {
   using B = Block<T, kLast>;
   constexpr int kColumns = B::kColumns, kOutputWidth = B::kOutputWidth;
