@@ -102,7 +102,7 @@ def test_functions(portable, tmp_path):
         f"""g (float[1, 2, 4, 5] x) => (float[?, ?, ?, ?] y, float[?, ?, ?, ?] same) {{
             negative = local.Other(x)
             first, same = local.Up(negative, w)
-            y = local.Up<step = [1, 3]>(first, w)
+            y = local.Up<step = [1, 2]>(first, w)
         }}
         {header} Up <step: ints = [2, 2]> (a, weight, bias) => (b, a) {{
             pooled = {CORNER}(a)
@@ -121,7 +121,7 @@ def test_functions(portable, tmp_path):
     assert [function.name for function in written.functions] == ["Other"]
 
     expected = -X
-    for steps in ((2, 2), (1, 3)):
+    for steps in ((2, 2), (1, 2)):
         pooled = torch.tensor(expected).flip(3).cummax(3).values.flip(3)
         expected = torch.conv_transpose2d(pooled, torch.tensor(W), None, steps, groups=2).numpy()
     assert_same(run(tmp_path / "out.onnx", x=X), [expected, -X])
