@@ -104,6 +104,11 @@ def correlation(draw):
             if draw.random() < 0.5:
                 # GwcNet's.
                 patch[1], shape = 8 * draw.size(3), (shape[0], groups * 8, *shape[2:])
+        elif draw.random() < 0.25:
+            # A window, as the sampler's and mmcv's layers may have.
+            size = draw.choice([1, 3, 3, 5])
+            options |= {"kernel_size": [size] * 2, "padding": [max(size // 2, 1)] * 4}
+            shape = (*shape[:2], shape[2] + 2, shape[3] + 2)
     else:
         patch, shape = (
             draw.ints(2, 1, 3),

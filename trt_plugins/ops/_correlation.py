@@ -3,14 +3,18 @@ import functools
 import torch
 from torch import Tensor
 
+from trt_plugins.ops import _layouts
 from trt_plugins.ops._arguments import Ints, begin_and_end, integer, per_axis
 from trt_plugins.ops._operator import Operator, Saved, refuse_second_derivative
 
 
 def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
-    grad = grad.contiguous()
+    """Both gradients take the layout of `grad`, which is usually the largest of the tensors."""
+    is_channels_last = _layouts.wants_channels_last(torch.preserve_format, grad)
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
+    operands = [x.contiguous(memory_format=layout) for x in (*saved.inputs, grad)]
     return [
-        operator(*saved.inputs, grad, **saved.attributes) if wanted else None
+        operator(*operands, memory_format=layout, **saved.attributes) if wanted else None
         for operator, wanted in zip(_GRADIENTS, saved.wanted, strict=True)
     ]
 

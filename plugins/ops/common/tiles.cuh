@@ -26,6 +26,16 @@ struct RowTile {
     return tile;
   }
 
+  // The same from half-precision elements that are stored by depth: locate(half, depth) is a chunk
+  // that holds the 8 rows of that half.
+  template <class Locate>
+  static __device__ __forceinline__ RowTile load_by_depth(Locate locate) {
+    RowTile tile;
+    const int lane = lane_number();
+    load_matrices<true>(locate(lane / 8 % 2, lane / 16 * 8 + lane % 8), tile.words);
+    return tile;
+  }
+
   // Two tiles from four chunks of each row, of which every lane has loaded the one at its
   // place_in_line(). That shuffles the depth, but in the same way as ColumnTile::from_chunks.
   // A lane whose chunks are not `wanted` gives zeros. That also makes the compiler put the words in
@@ -49,6 +59,33 @@ struct ColumnTile {
     load_matrices(locate(lane / 16, lane % 8, lane / 8 % 2), words);
     tiles[0] = {words[0], words[1]};
     tiles[1] = {words[2], words[3]};
+  }
+
+  // The same from half-precision elements that are stored by depth: locate(tile, depth) is a chunk
+  // that holds that tile's 8 columns.
+  template <class Locate>
+  static __device__ __forceinline__ void load_pair_by_depth(Locate locate, ColumnTile (&tiles)[2]) {
+    unsigned words[4];
+    load_matrices<true>(locate(lane_number() / 16, lane_number() % 16), words);
+    tiles[0] = {words[0], words[1]};
+    tiles[1] = {words[2], words[3]};
+  }
+
+  // Two tiles, of the even and of the odd columns, from 16 adjacent columns of an operand that is
+  // stored by depth, `pitch` elements apart. That shuffles the depth, so the rows must be loaded in
+  // this way too, and joined by `as_rows`.
+  template <class T>
+  static __device__ __forceinline__ void load_by_parity(const T* first, int pitch,
+                                                        ColumnTile (&tiles)[2]) {
+    Fragment fragments[2];
+    load_columns<2>(first + place_in_line() * pitch + 2 * own_line(), pitch, fragments);
+    tiles[0] = {fragments[0][0], fragments[0][1]};
+    tiles[1] = {fragments[1][0], fragments[1][1]};
+  }
+
+  // The columns of two tiles as the halves of one tile of rows.
+  static __device__ __forceinline__ RowTile as_rows(ColumnTile upper, ColumnTile lower) {
+    return {upper.words[0], lower.words[0], upper.words[1], lower.words[1]};
   }
 
   static __device__ __forceinline__ void from_chunks(uint4 chunk, ColumnTile (&tiles)[2]) {

@@ -24,6 +24,7 @@ struct BandGrid {
 //   kBlocks                    blocks per multiprocessor
 //   kRun, kChannels, kBuffers  pixels per copy, channels per stage, and stages
 //   kSkew                      how far past a multiple of 64 staged channels lie apart
+//   kRowGap                    pixels between the staged rows of a
 template <class T, class Layout>
 struct Band : Layout {
   using Layout::kStep, Layout::kRowsOfB, Layout::kRun, Layout::kChannels, Layout::kBuffers,
@@ -32,7 +33,7 @@ struct Band : Layout {
   // Horizontal shifts per block: PWC-Net's search at step 1, and FlowNetC's at step 2.
   static constexpr int kShifts = kStep == 1 ? 9 : 21;
   // A staged channel holds the rows of a, then those of b, which start up to `margin` early.
-  static constexpr int kPitchOfA = kBandWidth + 8, kStartOfB = kRowsOfA * kPitchOfA;
+  static constexpr int kPitchOfA = kBandWidth + Layout::kRowGap, kStartOfB = kRowsOfA * kPitchOfA;
   static constexpr int kPitchOfB =
       round_up(kBandWidth + (kShifts - 1) * kStep + kRun - kQuad, kRun);
   static constexpr int kChannelSize =

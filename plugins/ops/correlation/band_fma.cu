@@ -8,12 +8,12 @@ namespace {
 
 struct Adjacent {
   static constexpr int kStep = 1, kRowsOfB = 4, kWarpsPerRow = 1, kBlocks = 4;
-  static constexpr int kRun = 4, kChannels = 4, kBuffers = 3, kSkew = 0;
+  static constexpr int kRun = 4, kChannels = 4, kBuffers = 3, kSkew = 0, kRowGap = 8;
 };
 // Two warps share a row's channels. That makes blocks short, so that they fill the GPU evenly.
 struct Alternate {
   static constexpr int kStep = 2, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 2;
-  static constexpr int kRun = 4, kChannels = 16, kBuffers = 2, kSkew = 0;
+  static constexpr int kRun = 4, kChannels = 16, kBuffers = 2, kSkew = 0, kRowGap = 8;
 };
 
 // The two warps of a row hold their rows of a in opposite order. Each finishes its first.

@@ -2,13 +2,14 @@
 // which only a diagonal band is wanted. A warp multiplies 32 pixels of all 4 rows of a by one row
 // of b, in tiles of 8 pixels x 2 rows by 8 columns, and sorts the band by shift in shared memory.
 // At step 2 a pixel meets only columns of its own parity, so each parity has tiles of its own.
-#include "ops/common/matrix.cuh"
+#include "ops/common/tiles.cuh"
 #include "ops/correlation/band.cuh"
+#include "ops/correlation/branchless.cuh"
 
 namespace trt_plugins::correlation {
 namespace {
 
-constexpr int kWarpWidth = 32, kTile = 8;
+constexpr int kWarpWidth = 32, kRowPairs = kRowsOfA / 2;
 
 // One shift's results. The padding puts the lanes of a tile in different banks.
 template <class T>
@@ -16,52 +17,74 @@ struct alignas(16) Shift {
   T rows[kRowsOfA][kWarpWidth], padding[8];
 };
 
-// Calls visit(shift, run, row of a, tile, cell of that tile's sums) for a lane's wanted products.
-template <class B, int kRuns, int kTiles, class Visit>
-__device__ __forceinline__ void for_each_in_band(int lane, Visit visit) {
-  const int pixel = lane / 4;
+// Calls visit(shift, tile, column) for each column of a lane's tiles that lies in the band.
+template <class B, int kTiles, class Visit>
+__device__ __forceinline__ void for_each_in_band(Visit visit) {
 #pragma unroll
-  for (int at = 0; at < 2 * kTiles; ++at) {
-    const int tile = at / 2, column = at % 2, v = tile * kTile + lane % 4 * 2 + column - pixel;
-    if (!within(v, B::kShifts)) continue;
+  for (int tile = 0; tile < kTiles; ++tile)
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-#pragma unroll
-      for (int r = 0; r < kRowsOfA; ++r) visit(v, run, r, tile, r % 2 * 2 + column);
-  }
+    for (int which = 0; which < 2; ++which) {
+      const int v = tile * kTileLines + SumTile::column(which) - own_line();
+      if (within(v, B::kShifts)) visit(v, tile, which);
+    }
 }
 
 template <class T, class B>
 __device__ __forceinline__ void multiply_adjacent(const B& band, int j, int x, bool active,
                                                   Shift<T>* sorted) {
   // Runs of 8 pixels, and the tiles of b that each one meets.
-  constexpr int kRuns = kWarpWidth / kTile, kTiles = 2;
-  // A matrix is 8 channels of 8 pixels. Those of a go by row, then channel; those of b the reverse.
-  const int lane = threadIdx.x % kWarp, matrix = lane / 8, pixel = lane / 4;
-  const int of_a = (matrix / 2 * 8 + lane % 8) * B::kChannelSize + band.a_offset(matrix % 2) + x;
-  const int of_b = lane % 16 * B::kChannelSize + band.b_offset(j) + x + matrix / 2 * kTile;
-  float sums[kRuns][2][kTiles][4] = {};
+  constexpr int kRuns = kWarpWidth / kTileLines, kTiles = 2;
+  SumTile sums[kRuns][kRowPairs][kTiles];
   band.for_each_stage([&](const T* staged) {
     if (!active) return;
-    Fragment b[kRuns + kTiles];
+    ColumnTile b[(kRuns + kTiles) / 2][2];
 #pragma unroll
     for (int tile = 0; tile < kRuns + kTiles - 1; tile += 2)
-      load_matrices<true>(staged + of_b + tile * kTile, b[tile]);
+      ColumnTile::load_pair_by_depth(
+          [&](int which, int channel) {
+            return staged +
+                   (channel * B::kChannelSize + band.b_offset(j) + x + which * kTileLines) +
+                   tile * kTileLines;
+          },
+          b[tile / 2]);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run)
 #pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        unsigned a[4];
-        load_matrices<true>(staged + of_a + band.a_offset(2 * pair) + run * kTile, a);
+      for (int pair = 0; pair < kRowPairs; ++pair) {
+        const RowTile a = RowTile::load_by_depth([&](int half, int channel) {
+          return staged + (channel * B::kChannelSize + band.a_offset(half) + x) +
+                 (band.a_offset(2 * pair) + run * kTileLines);
+        });
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile)
-          multiply_add<T>(sums[run][pair][tile], a, b[run + tile]);
+          sums[run][pair][tile].template add_product<T>(a, b[(run + tile) / 2][(run + tile) % 2]);
       }
   });
-  band.maps.finish.make_leaky(sums);
-  for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
-    sorted[v].rows[r][run * kTile + pixel] =
-        T(sums[run][r / 2][tile][cell] * band.maps.finish.scale);
+  with_epilogue(band.maps.finish, [&](auto finish) {
+    // pick(tiles, half) gives a pixel's sum under the shift v.
+    const auto sort = [&](int v, auto pick) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+#pragma unroll
+        for (int r = 0; r < kRowsOfA; ++r)
+          sorted[v].rows[r][run * kTileLines + own_line()] =
+              T(finish(pick(sums[run][r / 2], r % 2)));
+    };
+    // Under the first 8 shifts, a pixel meets each column of one of its two tiles.
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const int in_first = SumTile::column(which) - own_line();
+      sort(in_first >= 0 ? in_first : in_first + kTileLines, [&](const auto& tiles, int half) {
+        const float first = tiles[0].at(half, which), second = tiles[1].at(half, which);
+        return in_first >= 0 ? first : second;
+      });
+    }
+    // Under the last, it meets the second tile's diagonal.
+    if (own_line() / 2 == place_in_line())
+      sort(kTileLines, [&](const auto& tiles, int half) {
+        const float even = tiles[1].at(half, 0), odd = tiles[1].at(half, 1);
+        return own_line() % 2 ? odd : even;
+      });
   });
 }
 
@@ -69,39 +92,44 @@ template <class T, class B>
 __device__ __forceinline__ void multiply_by_parity(const B& band, int j, int x, bool active,
                                                    Shift<T>* sorted) {
   // Runs of 8 pixels of each parity, and the tiles of b that each one meets.
-  constexpr int kRunWidth = 2 * kTile, kRuns = kWarpWidth / kRunWidth, kTiles = 4;
-  const int lane = threadIdx.x % kWarp, pixel = lane / 4;
-  const int own = lane % 4 * B::kChannelSize + x + 2 * pixel, of_b = own + band.b_offset(j);
-  float sums[kRuns][2][kTiles][2][4] = {};
+  constexpr int kRunWidth = 2 * kTileLines, kRuns = kWarpWidth / kRunWidth, kTiles = 4;
+  SumTile sums[kRuns][kRowPairs][kTiles][2];
   band.for_each_stage([&](const T* staged) {
     if (!active) return;
-    Fragment b[kRuns + kTiles - 1][2];
+    ColumnTile b[kRuns + kTiles - 1][2];
 #pragma unroll
     for (int tile = 0; tile < kRuns + kTiles - 1; ++tile)
-      load_columns<2>(staged + of_b + tile * kRunWidth, B::kChannelSize, b[tile]);
+      ColumnTile::load_by_parity(staged + band.b_offset(j) + x + tile * kRunWidth, B::kChannelSize,
+                                 b[tile]);
 #pragma unroll
     for (int run = 0; run < kRuns; ++run)
 #pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        Fragment a[2][2];
+      for (int pair = 0; pair < kRowPairs; ++pair) {
+        ColumnTile a[2][2];
 #pragma unroll
-        for (int r = 0; r < 2; ++r)
-          load_columns<2>(staged + own + band.a_offset(2 * pair + r) + run * kRunWidth,
-                          B::kChannelSize, a[r]);
+        for (int half = 0; half < 2; ++half)
+          ColumnTile::load_by_parity(staged + band.a_offset(2 * pair + half) + x + run * kRunWidth,
+                                     B::kChannelSize, a[half]);
 #pragma unroll
-        for (int at = 0; at < 2 * kTiles; ++at) {
-          const int tile = at / 2, parity = at % 2;
-          multiply_add<T>(sums[run][pair][tile][parity], a[0][parity], a[1][parity],
-                          b[run + tile][parity]);
-        }
+        for (int tile = 0; tile < kTiles; ++tile)
+#pragma unroll
+          for (int parity = 0; parity < 2; ++parity)
+            sums[run][pair][tile][parity].template add_product<T>(
+                ColumnTile::as_rows(a[0][parity], a[1][parity]), b[run + tile][parity]);
       }
   });
-  band.maps.finish.make_leaky(sums);
-  for_each_in_band<B, kRuns, kTiles>(lane, [&](int v, int run, int r, int tile, int cell) {
-    const auto& parities = sums[run][r / 2][tile];
-    const float pair[] = {parities[0][cell] * band.maps.finish.scale,
-                          parities[1][cell] * band.maps.finish.scale};
-    reinterpret_cast<unsigned*>(sorted[v].rows[r])[run * kTile + pixel] = pack<2, T>(pair);
+  with_epilogue(band.maps.finish, [&](auto finish) {
+    for_each_in_band<B, kTiles>([&](int v, int tile, int which) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run)
+#pragma unroll
+        for (int r = 0; r < kRowsOfA; ++r) {
+          const auto& [even, odd] = sums[run][r / 2][tile];
+          const float pair[] = {finish(even.at(r % 2, which)), finish(odd.at(r % 2, which))};
+          reinterpret_cast<unsigned*>(sorted[v].rows[r])[run * kTileLines + own_line()] =
+              pack<2, T>(pair);
+        }
+    });
   });
 }
 
@@ -150,13 +178,15 @@ __global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
     write<1>(band, j, x, sorted);
 }
 
+// More rows of b, more buffers or more blocks were no faster on PWC-Net's and FlowNetC's searches.
+// The latter waits on shared memory, with 12 warps that issue on 40% of cycles.
 struct Adjacent {
   static constexpr int kStep = 1, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 4;
-  static constexpr int kRun = 4, kChannels = 16, kBuffers = 3, kSkew = 8;
+  static constexpr int kRun = 4, kChannels = 16, kBuffers = 3, kSkew = 8, kRowGap = 8;
 };
 struct ByParity {
   static constexpr int kStep = 2, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 3;
-  static constexpr int kRun = 8, kChannels = 16, kBuffers = 2, kSkew = 16;
+  static constexpr int kRun = 8, kChannels = 16, kBuffers = 2, kSkew = 16, kRowGap = 0;
 };
 
 template <class Layout>

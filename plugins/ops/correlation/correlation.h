@@ -45,6 +45,13 @@ struct Geometry {
   }
 };
 
+// A gradient op has the output's gradient as a third input.
+inline bool is_gradient(const Call& call) { return call.inputs.size() > 2; }
+// The forward op's output, or its gradient.
+inline const Tensor& volume_of(const Call& call) {
+  return is_gradient(call) ? call.inputs[2] : call.outputs[0];
+}
+
 template <class T>
 struct Plain : Geometry {
   Map<const T> a, b;
@@ -84,8 +91,13 @@ struct Plain : Geometry {
   }
 };
 
-extern const Kernel kCpuRows, kCudaSliding, kCudaSplitChannels, kCudaBandMma, kCudaParityMma,
-    kCudaBandFma, kCudaScanline, kCudaLatticeSliding, kCudaSmallLattice, kCudaLatticeMma,
-    kCudaLatticeFma, kCudaLatticeRuns, kCudaPlain;
+extern const Kernel kCpuRows, kCudaPlain;
+// Row-major.
+extern const Kernel kCudaSliding, kCudaSplitChannels, kCudaBandMma, kCudaParityMma, kCudaBandFma,
+    kCudaScanline, kCudaBoxFilter, kCudaDirect;
+// Channels-last.
+extern const Kernel kCudaLatticeSliding, kCudaSmallLattice, kCudaLatticeMma, kCudaLatticeFma,
+    kCudaLatticeBandMma, kCudaLatticeBandFma, kCudaLatticeRunsMma, kCudaLatticeRunsFma,
+    kCudaLatticeBoxFilter;
 
 }  // namespace trt_plugins::correlation

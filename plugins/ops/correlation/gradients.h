@@ -1,39 +1,40 @@
 #pragma once
 
-#include "ops/correlation/correlation.h"
+#include "ops/correlation/pointwise.h"
 
 namespace trt_plugins::correlation {
 
-// The gradient of a or of b. An item is one pixel of a few channels, and gathers from every output
-// that read it.
+constexpr const char *kGradientOfA = "CorrelationAGradient", *kGradientOfB = "CorrelationBGradient";
+
+// The output whose tap reads this position of a, or -1.
+HOST_DEVICE int output_of(const Axis& axis, int64_t position, int tap) {
+  int64_t output = position + axis.pad - tap * axis.dilation;
+  if (output < 0 || (axis.stride > 1 && take(output, axis.stride) != 0)) return -1;
+  return output < axis.output ? output : -1;
+}
+
+// An item is one pixel of a few channels, and gathers from every output that read it.
 template <class T, bool kOfB>
 struct Gradient : Geometry {
   static constexpr int64_t kChannels = 8;
-  const T *own, *other, *grad;
-  T* result;
+  Map<const T> own, other, grad;
+  Map<T> result;
   int64_t count;
 
   explicit Gradient(const Call& call)
       : Geometry(call.geometry<Geometry>()),
-        own(call.inputs[kOfB].as<T>()),
-        other(call.inputs[!kOfB].as<T>()),
-        grad(call.inputs[2].as<T>()),
-        result(call.outputs[0].as<T>()),
+        own(call.inputs[kOfB]),
+        other(call.inputs[!kOfB]),
+        grad(call.inputs[2]),
+        result(call.outputs[0]),
         count(slabs * plane() * ceil_div(channels, kChannels)) {}
 
-  // The output whose tap reads this position of a, or -1.
-  static HOST_DEVICE int output_of(const Axis& axis, int64_t position, int tap) {
-    int64_t output = position + axis.pad - tap * axis.dilation;
-    if (output < 0 || (axis.stride > 1 && take(output, axis.stride) != 0)) return -1;
-    return output < axis.output ? output : -1;
-  }
-
-  HOST_DEVICE void operator()(int64_t slab) const {
-    const int64_t column = take(slab, x.input), row = take(slab, y.input),
-                  place = row * x.input + column;
-    const int first = take(slab, ceil_div(channels, kChannels)) * kChannels,
+  HOST_DEVICE void operator()(int64_t sample) const {
+    const int64_t column = take(sample, x.input), row = take(sample, y.input);
+    const int first = take(sample, ceil_div(channels, kChannels)) * kChannels,
               taken = channels - first;
-    const int64_t start = (slab * channels + first) * plane();
+    const int64_t group = take(sample, groups);
+    const Cell start{sample, group * channels + first, row * x.input + column};
     Sum<T> sums[kChannels] = {};
     for (int u = 0; u < y.shifts; ++u)
       for (int i = 0; i < y.kernel; ++i) {
@@ -45,27 +46,29 @@ struct Gradient : Geometry {
             const int64_t other_column = column + (kOfB ? -1 : 1) * (x.first + v * x.step);
             const int out_x = output_of(x, kOfB ? other_column : column, j);
             if (out_x >= 0)
-              add(widen(grad[output_offset(slab, u, v) + out_y * x.output + out_x]), start, place,
-                  pixel(other_row, other_column), taken, sums);
+              add(widen(grad(sample, (group * y.shifts + u) * x.shifts + v,
+                             out_y * x.output + out_x)),
+                  start, pixel(other_row, other_column), taken, sums);
           }
       }
     for (int c = 0; c < kChannels; ++c)
-      if (c < taken) result[start + c * plane() + place] = T(sums[c] * Sum<T>(scale));
+      if (c < taken) result(sample, start.channel + c, start.pixel) = T(sums[c] * Sum<T>(scale));
   }
 
-  HOST_DEVICE void add(Sum<T> incoming, int64_t start, int64_t place, int64_t other_place,
-                       int taken, Sum<T>* sums) const {
+  HOST_DEVICE void add(Sum<T> incoming, const Cell& start, int64_t other_pixel, int taken,
+                       Sum<T>* sums) const {
+    const int64_t step = other.channel_step;
+    const T* met = &other(start.sample, start.channel, other_pixel < 0 ? 0 : other_pixel);
     if (metric == Metric::Product) {
-      if (other_place < 0) return;
+      if (other_pixel < 0) return;
       for (int c = 0; c < kChannels; ++c)
-        if (c < taken) sums[c] += incoming * widen(other[start + other_place + c * plane()]);
+        if (c < taken) sums[c] += incoming * widen(met[c * step]);
       return;
     }
     for (int c = 0; c < kChannels; ++c) {
       if (c >= taken) continue;
       const Sum<T> difference =
-          widen(own[start + place + c * plane()]) -
-          (other_place < 0 ? 0 : widen(other[start + other_place + c * plane()]));
+          widen((&own[start])[c * step]) - (other_pixel < 0 ? 0 : widen(met[c * step]));
       sums[c] += difference > 0 ? incoming : difference < 0 ? -incoming : 0;
     }
   }
@@ -76,6 +79,24 @@ using GradientOfA = Gradient<T, false>;
 template <class T>
 using GradientOfB = Gradient<T, true>;
 
-extern const Kernel kCudaQuadsOfA, kCudaQuadsOfB, kCudaGradientOfA, kCudaGradientOfB;
+// A tuned kernel serves both gradient ops, and asks which one it is running.
+inline bool is_of_b(const Call& call) { return std::string_view(call.op.name) == kGradientOfB; }
+
+// The search as the map whose gradient is wanted sees it: for b, every shift is reversed.
+inline Pointwise own_search(const Call& call, Pointwise shape) {
+  if (is_of_b(call))
+    for (ShiftedAxis* axis : {&shape.y, &shape.x}) {
+      axis->first = -axis->first;
+      axis->step = -axis->step;
+    }
+  return shape;
+}
+
+extern const Kernel kCudaGradientOfA, kCudaGradientOfB;
+// Row-major.
+extern const Kernel kCudaGatherMma, kCudaGatherFma, kCudaQuads, kCudaGatherRuns, kCudaSpread;
+// Channels-last.
+extern const Kernel kCudaLatticeGatherMma, kCudaLatticeGatherFma, kCudaLatticeGatherRuns,
+    kCudaLatticeSpread;
 
 }  // namespace trt_plugins::correlation

@@ -3,10 +3,13 @@
 // has step 1: pixel i of a, under shift v, meets pixel i + v of b.
 #pragma once
 
-#include "ops/common/vector.cuh"
+#include "ops/correlation/branchless.cuh"
 #include "ops/correlation/pointwise.h"
 
 namespace trt_plugins::correlation {
+
+// The horizontal shifts that the tiled kernels take at once: PWC-Net's search, and FlowNetC's.
+constexpr int kNarrow = 9, kWide = 21;
 
 // An axis cut into pieces of `length` lattice pixels.
 struct Pieces {
@@ -30,37 +33,72 @@ struct Pieces {
   }
 };
 
-// Where a's and b's channels are.
-template <class T>
-struct PixelMaps {
-  const T *a, *b;
+// Between samples, between pixels and rows of the thinned maps, and between groups.
+struct PixelSteps {
   int64_t sample_step;
-  // Between pixels and rows of the thinned maps, and between groups.
   int pixel_step, row_step, group_step;
-
-  PixelMaps(const Call& call, const Pointwise& shape)
-      : a(call.inputs[0].as<T>()),
-        b(call.inputs[1].as<T>()),
-        sample_step(shape.source_plane * call.inputs[0].pitch()),
-        pixel_step(call.inputs[0].pitch() * shape.x.stride),
-        row_step(call.inputs[0].pitch() * shape.source_width * shape.y.stride),
-        group_step(shape.channels) {}
 };
 
+inline PixelSteps steps_of(const Tensor& map, const Pointwise& shape) {
+  const Strides strides(map);
+  return {strides.sample_step, int(strides.pixel_step * shape.x.stride),
+          int(strides.pixel_step * shape.source_width * shape.y.stride),
+          int(strides.channel_step * shape.channels)};
+}
+
+// Where a's and b's channels are.
+template <class T>
+struct PixelMaps : PixelSteps {
+  const T *a, *b;
+};
+
+template <class T>
+PixelMaps<T> maps_as_given(const Tensor& a, const Tensor& b, const Pointwise& shape) {
+  return {steps_of(a, shape), a.as<T>(), b.as<T>()};
+}
+
 // Whether each group of each pixel is made of aligned vectors.
-inline bool has_whole_vectors(const Call& call, const Pointwise& shape) {
-  const int per_vector = 16 / size_of(call.type());
-  return call.inputs[0].aligned(16) && call.inputs[1].aligned(16) &&
-         call.inputs[0].pitch() % per_vector == 0 && shape.channels % per_vector == 0;
+inline bool has_whole_vectors(const Tensor& map, const Pointwise& shape) {
+  const int per_vector = 16 / size_of(map.type);
+  return map.is_channels_last() && map.aligned(16) && map.pitch() % per_vector == 0 &&
+         shape.channels % per_vector == 0;
+}
+
+// The chunks of 16 bytes that a group's channels need.
+inline int chunks_of(const Call& call) {
+  return ceil_div(int64_t{call.geometry<Geometry>().channels} * size_of(call.type()), 16);
+}
+
+// A packed map is a channels-last copy of a thinned map, of either layout. Zeros fill each group up
+// to whole vectors. A forward call may pack both maps, and a gradient one of them.
+size_t packing_workspace(const Call& call);
+bool has_room_to_pack(const Call& call);
+PixelMaps<void> pack_maps(const Call& call, const Pointwise& shape, const Tensor& a,
+                          const Tensor& b);
+
+// The maps themselves if they have whole vectors, else packed ones. They may be one and the same.
+template <class T>
+PixelMaps<T> maps_of_whole_vectors(const Call& call, const Pointwise& shape, const Tensor& a,
+                                   const Tensor& b) {
+  if (has_whole_vectors(a, shape) && has_whole_vectors(b, shape))
+    return maps_as_given<T>(a, b, shape);
+  const PixelMaps<void> packed = pack_maps(call, shape, a, b);
+  return {packed, static_cast<const T*>(packed.a), static_cast<const T*>(packed.b)};
 }
 
 // The first `valid` elements of a vector at any address, and zeros.
 template <class T>
-__device__ __forceinline__ uint4 load_elements(const T* from, int valid) {
+__device__ __forceinline__ uint4 load_elements(const T* from, int valid, int step = 1) {
   T elements[kPerVector<T>];
 #pragma unroll
-  for (int c = 0; c < kPerVector<T>; ++c) elements[c] = c < valid ? __ldg(from + c) : T(0.0f);
+  for (int c = 0; c < kPerVector<T>; ++c) elements[c] = c < valid ? __ldg(from + c * step) : T{};
   return bits_as<uint4>(elements);
+}
+
+// Where a pixel's 4 chunks lie in a staged row that tensor cores read. They trade places, so that 8
+// adjacent pixels lie in different banks. Gaps would do that too, but make copies twice as slow.
+constexpr HOST_DEVICE int place_for_tiles(unsigned column, int chunk) {
+  return column * 4 + (chunk ^ column / 2 % 4);
 }
 
 // Adds the products of a vector of channels: pixel j of b, with each pixel of a run of a that meets
@@ -79,10 +117,10 @@ __device__ __forceinline__ void add_pixel_products(const float (&a)[kRun][kPerVe
 
 // The call's shape, if offsets within a sample fit 32 bits.
 inline std::optional<Pointwise> lattice_shape(const Call& call) {
-  // Copies pad each group by less than a vector.
+  // Packing pads each group by less than a vector.
   constexpr int kMostPadding = 8;
   const auto shape = Pointwise::of(call);
-  const Tensor &a = call.inputs[0], &y = call.outputs[0];
+  const Tensor &a = call.inputs[0], &y = volume_of(call);
   const int64_t pitch = a.pitch() + kMostPadding * int64_t{call.geometry<Geometry>().groups};
   const auto step_fits = [&](const ShiftedAxis& axis, double pixels) {
     return pixels * pitch * axis.stride * std::abs(axis.step) < kMaxTunedOffset;

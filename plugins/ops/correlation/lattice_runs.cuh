@@ -22,9 +22,10 @@ struct RunCall {
   Pieces runs;
   int count;
 
-  RunCall(const Call& call, const Pointwise& of_call, int length, int shifts)
+  RunCall(const Call& call, const Pointwise& of_call, const PixelMaps<T>& pixels, int length,
+          int shifts)
       : shape(of_call),
-        maps(call, shape),
+        maps(pixels),
         output(call.outputs[0]),
         epilogue(shape.whole_epilogue()),
         chunks(ceil_div(shape.x.shifts, shifts)),
@@ -35,7 +36,7 @@ struct RunCall {
         count(count_runs(shape, length, shifts)) {}
 };
 
-// A thread's item, whose channels it shares with the adjacent `lanes`, a vector to each.
+// A thread's item, whose channels it shares with the adjacent `lanes`, a power of two.
 template <class T>
 struct Run {
   bool exists, has_b_row;
@@ -45,7 +46,8 @@ struct Run {
   // The thread's first vector of the first pixels, which may lie outside the map.
   const T *a, *b;
 
-  __device__ Run(const RunCall<T>& call, int lanes, int shifts) : sample(thread_index() / lanes) {
+  __device__ Run(const RunCall<T>& call, int lanes, int shifts) {
+    sample = thread_index() >> (__ffs(lanes) - 1);
     const Pointwise& shape = call.shape;
     const PixelMaps<T>& maps = call.maps;
     exists = sample < call.count;
@@ -57,8 +59,8 @@ struct Run {
     const int b_row = y + shape.y.first + u * shape.y.step;
     has_b_row = exists && within(b_row, shape.y.input);
     b_column = x + shape.x.first + first_v * shape.x.step;
-    const int64_t start =
-        sample * maps.sample_step + group * maps.group_step + threadIdx.x % lanes * kPerVector<T>;
+    const int64_t start = sample * maps.sample_step + group * maps.group_step +
+                          (threadIdx.x & (lanes - 1)) * kPerVector<T>;
     a = maps.a + start + (int64_t{y} * maps.row_step + int64_t{x} * maps.pixel_step);
     b = maps.b + start + (int64_t{b_row} * maps.row_step + int64_t{b_column} * maps.pixel_step);
   }
@@ -67,5 +69,13 @@ struct Run {
     return &call.output(sample, 0, y * call.shape.x.input + column);
   }
 };
+
+// Clears a pixel's spare channels and padding, if they start at the channel `end`.
+template <class T>
+__device__ __forceinline__ void clear_rest_of_pixel(const RunCall<T>& call, T* pixel, int end) {
+  if (end + call.shape.spare_channels != call.output.channels) return;
+#pragma unroll 1
+  for (int spare = end; spare < call.output.pixel_step; ++spare) pixel[spare] = T(0.0f);
+}
 
 }  // namespace trt_plugins::correlation

@@ -1,39 +1,33 @@
-// A two-dimensional search with channels last. A block takes a tile of lattice pixels of a, under
-// every horizontal shift and a few vertical ones. It streams that tile, and the pixels of b that it
-// meets, through shared memory. The results pass through it too, and leave in whole vectors.
+// A narrow two-dimensional search with channels last. A block takes a tile of lattice pixels of a,
+// under every horizontal shift and a few vertical ones. It streams that tile, and the pixels of b
+// that it meets, through shared memory. The results pass through it too, and leave in whole
+// vectors.
 #pragma once
 
-#include "ops/common/map.h"
-#include "ops/common/pipeline.cuh"
 #include "ops/correlation/lattice.cuh"
 
 namespace trt_plugins::correlation {
 
 constexpr int kTileWidth = 16, kBuffers = 2;
 
-// A Shape has these constants:
+// A Shape has these members:
 //   kRows                         of the tile
-//   kVertical, kHorizontal        the shifts that a block takes
 //   kChunks                       a pixel's chunks of 16 bytes in one stage
-//   kThreads, resident_blocks()           threads, and blocks per multiprocessor
+//   kThreads, resident_blocks()   threads, and blocks per multiprocessor
+//   place(width, row, column, chunk)   in a staged tile of that width
 template <class Shape>
 struct Staged : Shape {
-  using Shape::kRows, Shape::kVertical, Shape::kHorizontal, Shape::kChunks;
-  static constexpr int kWidthOfB = kTileWidth + kHorizontal - 1, kRowsOfB = kRows + kVertical - 1;
-  // A stage holds the tile of b, then that of a. In chunks, a pixel has an odd pitch, a row's is 4
-  // more than a multiple of 8, and every second row starts one later. Then neither 8 pixels of a
-  // row nor 8 of a column share a bank.
-  static constexpr int kPixelPitch = kChunks + 1;
-  static constexpr int row_pitch(int width) { return round_up(width * kPixelPitch - 4, 8) + 4; }
-  static constexpr int kPitchOfA = row_pitch(kTileWidth), kPitchOfB = row_pitch(kWidthOfB);
-  static constexpr int kStartOfA = kRowsOfB * kPitchOfB + kRowsOfB / 2;
-  static constexpr int kStageSize = kStartOfA + kRows * kPitchOfA + kRows / 2;
+  using Shape::kRows, Shape::place;
+  static constexpr int kWidthOfB = kTileWidth + kNarrow - 1, kRowsOfB = kRows + kNarrow - 1;
+  // A stage holds the tile of b, then that of a.
+  static constexpr int kStartOfA = place(kWidthOfB, kRowsOfB, 0, 0);
+  static constexpr int kStageSize = kStartOfA + place(kTileWidth, kRows, 0, 0);
 
-  static __device__ int place_in_a(int row, int column) {
-    return kStartOfA + row * kPitchOfA + (row >> 1) + column * kPixelPitch;
+  static __device__ int place_in_a(int row, int column, int chunk = 0) {
+    return kStartOfA + place(kTileWidth, row, column, chunk);
   }
-  static __device__ int place_in_b(int row, int column) {
-    return row * kPitchOfB + (row >> 1) + column * kPixelPitch;
+  static __device__ int place_in_b(int row, int column, int chunk = 0) {
+    return place(kWidthOfB, row, column, chunk);
   }
 };
 
@@ -64,7 +58,7 @@ struct LatticeTile : Staged<Shape> {
   int sample, first_u, group, left, top;
 
   __device__ explicit LatticeTile(const TileCall<T>& of_call) : call(of_call), sample(blockIdx.x) {
-    first_u = take(sample, call.grid.vertical_chunks) * S::kVertical;
+    first_u = take(sample, call.grid.vertical_chunks) * kNarrow;
     group = take(sample, call.grid.groups);
     left = call.grid.across.take_first_pixel(sample);
     top = call.grid.down.take_first_pixel(sample);
@@ -74,9 +68,7 @@ struct LatticeTile : Staged<Shape> {
   __device__ int a_column(int column) const { return left + column * call.shape.x.step; }
   __device__ int b_row(int row) const { return a_row(first_u + row) + call.shape.y.first; }
   __device__ bool has_b_row(int row) const { return within(b_row(row), call.shape.y.input); }
-  __device__ int vertical_shifts() const {
-    return min(S::kVertical, call.shape.y.shifts - first_u);
-  }
+  __device__ int vertical_shifts() const { return min(kNarrow, call.shape.y.shifts - first_u); }
 
   // Calls consume(stage, chunks) for each run of channels, unless every row of b is outside the
   // map. A stage's further chunks are 0.
@@ -115,23 +107,24 @@ struct LatticeTile : Staged<Shape> {
     run_pipeline<kBuffers>(
         ceil_div(call.grid.chunks, S::kChunks),
         [&](int step, int buffer) {
-          uint4* stage = memory() + buffer * S::kStageSize + own_chunk;
+          uint4* stage = memory() + buffer * S::kStageSize;
 #pragma unroll
           for (int copy = 0; copy < kCopies; ++copy) {
             const int column = column_of(copy);
             const unsigned present =
                 step * S::kChunks + own_chunk < call.grid.chunks ? rows[copy] : 0;
             const auto copy_row = [&](int row, int place) {
-              copy_async<16>(reinterpret_cast<T*>(stage + place),
-                             advanced(sources[copy], row, row_step), present & 1 << row);
+              copy_or_clear(stage + place, advanced(sources[copy], row, row_step),
+                            present & 1 << row);
             };
             if (column < kTileWidth) {
 #pragma unroll
-              for (int row = 0; row < S::kRows; ++row) copy_row(row, S::place_in_a(row, column));
+              for (int row = 0; row < S::kRows; ++row)
+                copy_row(row, S::place_in_a(row, column, own_chunk));
             } else if (column < kColumns) {
 #pragma unroll
               for (int row = 0; row < S::kRowsOfB; ++row)
-                copy_row(row, S::place_in_b(row, column - kTileWidth));
+                copy_row(row, S::place_in_b(row, column - kTileWidth, own_chunk));
             }
             sources[copy] += S::kChunks * kPerVector<T>;
           }
@@ -153,11 +146,12 @@ struct LatticeTile : Staged<Shape> {
   __device__ __forceinline__ void write_results() const {
     const bool joined = call.grid.joined;
     const int computed = vertical_shifts() * call.shape.x.shifts;
-    for (int pixel = threadIdx.x; joined && pitch() > computed && pixel < S::kRows * kTileWidth;
-         pixel += S::kThreads) {
-      T* of_pixel = results(pixel / kTileWidth, pixel % kTileWidth);
+    // Two threads clear a pixel's spare channels and padding, if there are any.
+    for (int item = threadIdx.x; joined && pitch() > computed && item < 2 * S::kRows * kTileWidth;
+         item += S::kThreads) {
+      T* of_pixel = results(item / 2 / kTileWidth, item / 2 % kTileWidth);
 #pragma unroll 1
-      for (int spare = computed; spare < pitch(); ++spare) of_pixel[spare] = T(0.0f);
+      for (int spare = computed + item % 2; spare < pitch(); spare += 2) of_pixel[spare] = T(0.0f);
     }
     __syncthreads();
 

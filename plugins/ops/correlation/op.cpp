@@ -45,9 +45,7 @@ std::vector<Shape> shape_rule(const Attributes& attributes, std::span<const Shap
 
 std::any geometry(const Call& call) {
   const Attributes& attributes = call.attributes;
-  // A gradient op has the output's gradient as its last input, and no epilogue.
-  const bool is_gradient = call.inputs.size() > 2;
-  const Tensor &a = call.inputs[0], &output = is_gradient ? call.inputs[2] : call.outputs[0];
+  const Tensor &a = call.inputs[0], &output = volume_of(call);
   Geometry shape{.y = axis_of(attributes, 0),
                  .x = axis_of(attributes, 1),
                  .metric = attributes.choice<Metric>("metric"),
@@ -61,11 +59,27 @@ std::any geometry(const Call& call) {
   shape.spare_channels = output[1] - shape.volume_channels();
   const bool mean = attributes.choice<Reduction>("reduction") == Reduction::Mean;
   shape.scale = mean ? 1.0 / shape.channels / shape.y.kernel / shape.x.kernel : 1.0;
-  if (!is_gradient)
+  if (!is_gradient(call))
     shape.epilogue = {.scale = attributes.real("output_scale"),
                       .slope = attributes.real("negative_slope")};
   return shape;
 }
+
+#if TRT_PLUGINS_CUDA
+std::vector<const Kernel*> gradient_kernels(const Kernel& plain) {
+  return {&kCudaQuads,
+          &kCudaGatherMma,
+          &kCudaGatherFma,
+          &kCudaGatherRuns,
+          &kCudaSpread,
+          &kCudaLatticeGatherMma,
+          &kCudaLatticeGatherFma,
+          &kCudaLatticeGatherRuns,
+          &kCudaLatticeSpread,
+          &kCudaTransposed,
+          &plain};
+}
+#endif
 
 }  // namespace
 
@@ -91,14 +105,18 @@ std::vector<Op> describe() {
       .geometry = geometry,
       .cpu = {&kCpuRows, &kCpuTransposed, &kPlainCpu<Plain>},
       .cuda = CUDA_KERNELS(&kCudaSliding, &kCudaSplitChannels, &kCudaBandMma, &kCudaParityMma,
-                           &kCudaBandFma, &kCudaScanline, &kCudaLatticeSliding, &kCudaSmallLattice,
-                           &kCudaLatticeMma, &kCudaLatticeFma, &kCudaLatticeRuns, &kCudaTransposed,
-                           &kCudaPlain)};
+                           &kCudaBandFma, &kCudaScanline, &kCudaBoxFilter, &kCudaDirect,
+                           &kCudaSmallLattice, &kCudaLatticeMma, &kCudaLatticeFma,
+                           &kCudaLatticeBandMma, &kCudaLatticeBandFma, &kCudaLatticeSliding,
+                           &kCudaLatticeRunsMma, &kCudaLatticeRunsFma, &kCudaLatticeBoxFilter,
+                           &kCudaTransposed, &kCudaPlain)};
   return {forward,
-          gradient_of(forward, "CorrelationAGradient", gradient_rule<shape_rule, 0>, Role::Features,
-                      {&kPlainCpu<GradientOfA>}, CUDA_KERNELS(&kCudaQuadsOfA, &kCudaGradientOfA)),
-          gradient_of(forward, "CorrelationBGradient", gradient_rule<shape_rule, 1>, Role::Features,
-                      {&kPlainCpu<GradientOfB>}, CUDA_KERNELS(&kCudaQuadsOfB, &kCudaGradientOfB))};
+          gradient_of(forward, kGradientOfA, gradient_rule<shape_rule, 0>, Role::Features,
+                      {&kCpuTransposed, &kPlainCpu<GradientOfA>},
+                      CUDA_KERNELS(gradient_kernels(kCudaGradientOfA))),
+          gradient_of(forward, kGradientOfB, gradient_rule<shape_rule, 1>, Role::Features,
+                      {&kCpuTransposed, &kPlainCpu<GradientOfB>},
+                      CUDA_KERNELS(gradient_kernels(kCudaGradientOfB)))};
 }
 
 }  // namespace trt_plugins::correlation

@@ -14,20 +14,25 @@ int lead_of(const ShiftedAxis& axis) {
   return -1;
 }
 
+size_t bytes_of_copies(const Call& call, int run) {
+  const Tensor &a = call.inputs[0], &y = call.outputs[0];
+  const auto& shape = call.geometry<Geometry>();
+  if (shape.y.kernel * shape.x.kernel > 1 || std::min(a[3], y[3]) < least_width(run)) return 0;
+  return 2 * a[0] * a[1] * std::min(a[2], y[2]) * round_up(std::min(a[3], y[3]), run) *
+         size_of(a.type);
+}
+
 }  // namespace
 
 std::optional<Pointwise> quad_shape(const Call& call, int run) {
   const auto shape = Pointwise::of(call);
-  return shape && shape->x.input >= least_width(run) && lead_of(shape->x) >= 0 ? shape
-                                                                               : std::nullopt;
+  const bool fits = shape && shape->x.input >= least_width(run) && lead_of(shape->x) >= 0 &&
+                    bytes_of_copies(call, run) <= call.workspace_limit();
+  return fits ? shape : std::nullopt;
 }
 
 size_t padded_bytes(const Call& call, int run) {
-  const Tensor &a = call.inputs[0], &y = call.outputs[0];
-  const IntList kernel = call.attributes.list("kernel_shape", 2);
-  if (kernel[0] * kernel[1] > 1 || std::min(a[3], y[3]) < least_width(run)) return 0;
-  return 2 * a[0] * a[1] * std::min(a[2], y[2]) * round_up(std::min(a[3], y[3]), run) *
-         size_of(a.type);
+  return std::min<double>(bytes_of_copies(call, run), call.workspace_limit());
 }
 
 QuadMaps prepare_quads(const Call& call, int run) {

@@ -1,15 +1,16 @@
 // Correlation straight from global memory: a thread holds 4 pixels under a run of horizontal
 // shifts. That suits stereo, where no row of b is met twice. It also suits maps too small to fill
-// the GPU with tiles, for which several threads share each sum over the channels.
+// the GPU with tiles. For those, and for large groups, several threads share each sum.
 #include "ops/correlation/quads.cuh"
 
 namespace trt_plugins::correlation {
 namespace {
 
 constexpr int kThreads = 128, kStereoShifts = 16;
-constexpr int kSmallShifts = 9, kSmallItems = 16, kSmallSplit = 16;
-// Pixels per multiprocessor under which a map counts as small.
-constexpr int kSmallPixels = 64;
+// Where threads share the channels: a block's items, and the threads on each.
+constexpr int kSplitItems = 16, kStereoSplit = 8, kSmallSplit = 16;
+// The shifts of a small map's item, and the pixels per multiprocessor under which a map is small.
+constexpr int kSmallShifts = 9, kSmallPixels = 40;
 
 template <class T, int kShifts, int kStep>
 struct Item {
@@ -85,29 +86,37 @@ __global__ void __launch_bounds__(kThreads, 4) scanline(const __grid_constant__ 
   for (int v = 0; v < kStereoShifts; ++v) item.store(output, v, sums[v]);
 }
 
-template <class T>
-__global__ void __launch_bounds__(kSmallItems* kSmallSplit, 2)
+template <class T, int kShifts, int kStep, int kSplit>
+__global__ void __launch_bounds__(kSplitItems* kSplit, 32 / kSplit)
     split_channels(const __grid_constant__ QuadMaps maps) {
-  __shared__ uint4 parts[kSmallSplit][kSmallShifts][kSmallItems];
-  const Item<T, kSmallShifts, 1> item(maps, int64_t{blockIdx.x} * kSmallItems + threadIdx.x);
-  float sums[kSmallShifts][kQuad] = {};
-  if (item.exists()) item.template sum<16 / sizeof(T)>(threadIdx.y, kSmallSplit, sums);
+  __shared__ uint4 parts[kSplit][kShifts][kSplitItems];
+  const Item<T, kShifts, kStep> item(maps, int64_t{blockIdx.x} * kSplitItems + threadIdx.x);
+  constexpr int kUnroll = (kShifts == kSmallShifts ? 16 : 8) / sizeof(T);
+  float sums[kShifts][kQuad] = {};
+  if (item.exists()) item.template sum<kUnroll>(threadIdx.y, kSplit, sums);
 #pragma unroll
-  for (int v = 0; v < kSmallShifts; ++v)
+  for (int v = 0; v < kShifts; ++v)
     parts[threadIdx.y][v][threadIdx.x] = pack<kQuad, float>(sums[v]);
   __syncthreads();
 
-  const int v = threadIdx.y;
-  if (v >= kSmallShifts || !item.exists()) return;
-  float total[kQuad] = {};
+  for (int v = threadIdx.y; v < kShifts && item.exists(); v += kSplit) {
+    float total[kQuad] = {};
 #pragma unroll
-  for (const auto& part : parts) {
-    float values[kQuad];
-    unpack<kQuad, float>(part[v][threadIdx.x], values);
+    for (const auto& part : parts) {
+      float values[kQuad];
+      unpack<kQuad, float>(part[v][threadIdx.x], values);
 #pragma unroll
-    for (int i = 0; i < kQuad; ++i) total[i] += values[i];
+      for (int i = 0; i < kQuad; ++i) total[i] += values[i];
+    }
+    item.store(item.output(), v, total);
   }
-  item.store(item.output(), v, total);
+}
+
+template <class T, int kShifts, int kStep, int kSplit>
+void launch_split(const Call& call, const QuadMaps& maps) {
+  const int64_t items = Item<T, kShifts, kStep>::count(maps);
+  launch(split_channels<T, kShifts, kStep, kSplit>, call,
+         {ceil_div(items, kSplitItems), {kSplitItems, kSplit}}, maps);
 }
 
 // An item covers several outputs, so this keeps its number within 32 bits.
@@ -123,6 +132,10 @@ void run_scanline(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     with_constant<1, -1>(maps.x.step, [&]<int kStep>(Constant<kStep>) {
       const int64_t items = Item<T, kStereoShifts, kStep>::count(maps);
+      // Adding up the shares costs as much as a few channels, which idle threads can afford.
+      const bool fills_gpu = items >= 2 * kThreads * device_limits().multiprocessors;
+      if (maps.channels >= (fills_gpu ? 8 : 2) * kStereoSplit)
+        return launch_split<T, kStereoShifts, kStep, kStereoSplit>(call, maps);
       launch(scanline<T, kStep>, call, {ceil_div(items, kThreads), kThreads}, maps);
     });
   });
@@ -137,11 +150,8 @@ bool split_applies(const Call& call) {
 
 void run_split(const Call& call) {
   const QuadMaps maps = prepare_quads(call);
-  with_feature_type(call, [&]<class T>(T) {
-    const int64_t items = Item<T, kSmallShifts, 1>::count(maps);
-    launch(split_channels<T>, call, {ceil_div(items, kSmallItems), {kSmallItems, kSmallSplit}},
-           maps);
-  });
+  with_feature_type(call,
+                    [&]<class T>(T) { launch_split<T, kSmallShifts, 1, kSmallSplit>(call, maps); });
 }
 
 }  // namespace
