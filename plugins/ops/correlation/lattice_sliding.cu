@@ -29,7 +29,12 @@ struct VectorWriter {
     if constexpr (kLanes == 4) add_across_lanes<kPart>(sums, sums + kPart, 1);
     float results[kPart];
 #pragma unroll
-    for (int v = 0; v < kPart; ++v) results[v] = sums[v] * call.epilogue.scale;
+    for (int v = 0; v < kPart; ++v) results[v] = sums[v];
+    // The test of the slope slows the half types down. Without it, float32 spills registers.
+    if constexpr (sizeof(T) == 2)
+      for (float& result : results) result *= call.epilogue.scale;
+    else
+      call.epilogue.scale_and_make_leaky(results);
     if (within(x, width)) store_aligned<kPart>(to, results);
     to = advanced(to, 1, call.shape.x.step * call.output.pixel_step);
   }
