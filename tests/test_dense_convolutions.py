@@ -70,7 +70,7 @@ def check(layer, kernels, dtype):
         Layer("Deconv", (2, 40, 45, 61), 128, 3, 2, 1),
         Layer("Deconv", (2, 129, 70, 131), 64, 2, 2),
         Layer("Deconv", (2, 60, 9, 10, 11), 30, 4, 2, 1, group=3),
-        Layer("Deconv", (2, 32, 30, 31), 48, 3, 2, 1, group=2, dilation=2),
+        Layer("Deconv", (2, 32, 30, 31), 64, 3, 2, 1, group=2, dilation=2),
         Layer("Deconv", (2, 64, 1500), 40, 16, 8, 4),
         Layer("ConvND", (2, 48, 61, 60), 72, 3, 2, 1),
         Layer("ConvND", (1, 33, 7, 8, 9, 10), 64, 3, 1, 2, dilation=2),
@@ -108,6 +108,7 @@ def test_uneven_phases_skip_their_missing_taps(dtype):
         Layer("ConvND", (1, 16, 9, 8, 10, 11), 16, 5, 1, 2),
         Layer("ConvND", (2, 3, 90, 91), 70, 7, 2, 3),
         Layer("Deconv", (2, 6, 60, 61), 10, 3, 2, 1, group=2),
+        Layer("Deconv", (1, 64, 40, 41), 64, 3, 2, 1, group=8),
         Layer("Deconv", (1, 96, 700), 20, 80, 40, 20),
     ],
 )

@@ -126,15 +126,19 @@ bool has_enough_channels(const Call& call) {
 }
 
 // The flat kernel stores through shared memory, which suits any layout. This one stores from
-// registers, which is fast only for whole vectors of channels. Otherwise it needs another
-// advantage. Writing row-major results by way of a channels-last copy was measured to be no faster.
+// registers, which is fast only for several whole vectors of channels, so otherwise it needs
+// another advantage. Writing row-major results by way of a channels-last copy was measured to be no
+// faster.
 bool beats_flat(const Call& call) {
   constexpr int kDeep = 128, kMostFeaturesPerWeight = 10;
   const auto& shape = call.geometry<Convolution>();
   if (call.layout() == Layout::ChannelsLast) {
     const Sizes sizes(shape, size_of(call.type()));
     const double depth = shape.window.taps / sizes.phases * shape.in_channels;
-    return sizes.padded_outputs == shape.out_channels || depth >= kDeep;
+    const double columns = shape.out_channels * sizes.phases / sizes.products;
+    const bool stores_fast =
+        sizes.padded_outputs == shape.out_channels && columns >= kColumnMultiple;
+    return stores_fast || depth >= kDeep;
   }
   const int64_t features = call.inputs[0].count() + call.outputs[0].count();
   const bool has_small_map = features <= kMostFeaturesPerWeight * call.inputs[1].count();
