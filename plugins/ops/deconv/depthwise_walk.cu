@@ -10,7 +10,8 @@ constexpr int kThreads = 128, kRowsAhead = 4;
 // Starting a walk costs about as much as this many outputs.
 constexpr int kStartCost = 4;
 // Lanes read weights that lie far apart, so long walks start sooner if the weights pass through
-// shared memory. Short ones do not. Prefetching later rows gained nothing.
+// shared memory. Short ones do not. Shorter walks, plain stores and prefetching later rows gained
+// under 2%, or lost.
 constexpr int kMostStagedWeights = 16 * kThreads, kLeastStagedLength = 32;
 
 constexpr int blocks_per_multiprocessor(int channels) {
@@ -85,11 +86,12 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
   const Axis &along_y = walks.y, &along_x = walks.x;
   int sample = thread_index();
   const bool is_spare = sample >= walks.count;
-  const int channel = take(sample, walks.runs) * kCount, column = take(sample, walks.columns);
+  const int channel = take(sample, walks.runs) * kCount;
+  // Phases read the same inputs, so they share a block.
+  const int phase = take(sample, walks.stride_y), column = take(sample, walks.columns);
   // Single channels of padding are cleared afterwards, which saves a test in every step.
   const bool is_idle = is_spare || (kCount == 1 && channel >= walks.channels);
   const int real = kCount == 1 ? 1 : walks.channels - channel;
-  const int phase = take(sample, walks.stride_y);
   const int top = take(sample, walks.down) * walks.length * along_y.stride + phase;
   const FirstTap first_x(along_x, walks.stride_x, column), first_y(along_y, walks.stride_y, top);
   const bool has_second_x = first_x.tap + along_x.stride < along_x.kernel;
