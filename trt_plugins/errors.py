@@ -11,7 +11,7 @@ _EXTRAS = {
 
 
 class PluginError(RuntimeError):
-    """Bad input or a failed step. The message names the cause."""
+    """What this package raises for bad input or a failed step. The message names the cause."""
 
 
 def import_extra(module: str) -> Any:

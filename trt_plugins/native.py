@@ -51,7 +51,14 @@ class _Formula(ctypes.Structure):
 
 
 def library_path() -> str:
-    """The file that TensorRT, ONNX Runtime and Triton load."""
+    """Finds the native library, for a program that loads it itself, such as trtexec or Triton.
+
+    Returns:
+        The absolute path of `libtrt_plugins.so`, or of the file that `TRT_PLUGINS_LIBRARY` names.
+
+    Raises:
+        PluginError: If that file is missing.
+    """
     bundled = Path(__file__).parent / "lib" / "libtrt_plugins.so"
     path = Path(os.environ.get("TRT_PLUGINS_LIBRARY", bundled))
     if not path.is_file():

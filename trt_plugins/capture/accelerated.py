@@ -287,17 +287,21 @@ def accelerate(
     memory_format: torch.memory_format = torch.contiguous_format,
     lookup: str = "auto",
 ) -> Model:
-    """Makes a model run its known blocks on our kernels, for inference and training.
+    """Makes an unedited model run the blocks that we know on our kernels, for inference and training.
 
-    Each block is compared with ours on its first call, and kept with a warning if they differ.
+    Each block is compared with ours on its first call, which can take a few seconds, and is kept with a
+    warning if they differ. `capture.RULES` lists the blocks that are known by name.
 
     Args:
-        model: Changed in place, and returned. `del model.forward` undoes it.
+        model: Changed in place. `del model.forward` undoes it.
         deconv: Which transposed convolutions become ours: depthwise upsampling ("auto"), all
             ("always") or none ("never").
         memory_format: Of our ops' outputs. Use `torch.channels_last` with a channels-last model.
         lookup: Whether RAFT's lookup stores its volume: "volume", "on_demand", or "auto" to store
             it on each call whose shapes show that it is small.
+
+    Returns:
+        `model` itself.
     """
     deconv_policy.check(deconv)
     lookup_policy.check(lookup)

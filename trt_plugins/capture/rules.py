@@ -20,28 +20,36 @@ from trt_plugins.compat import (
 
 @dataclass(frozen=True)
 class Rule:
-    """Recognises a function or a class by its name, wherever it lives. Append yours to `RULES`.
+    """Tells `export` and `accelerate` to replace a function or a class, which it knows by name.
 
-    `replacement` gets the original's arguments in order, defaults filled in, and a method's `self`
-    first. A block whose arguments it cannot take, or that lacks one of `attributes`, is left alone.
+    Append yours to `RULES`. The block may live in any module. It is replaced only if it gives the same
+    results as the replacement on random inputs. One whose arguments the replacement cannot take is left
+    alone.
+
+    Args:
+        name: Of the function or the class.
+        replacement: Computes the same with our ops. It gets the original's arguments in order, with
+            defaults filled in, and a method's `self` first.
+        method: The method to replace, or None if `name` is a function.
+        attributes: Those that an instance must have, or it is left alone.
+        setup: For a block that is given its inputs in two steps, the method of the first. `replacement`
+            then takes that method's arguments, and returns the function that stands in for `method`.
+        coordinates: Positions of arguments, not counting `self`, that hold boxes or coordinates.
+        operations: Those, by their ATen names, that the original may run beyond what is usual for the op.
+        extension: The compiled module that the block calls. If that is missing, trials lend it our
+            stand-in.
+        evidence: For a block whose name and arguments do not say what it computes. It gets the global
+            variables of the block's module, and says whether they show that it is this one.
     """
 
     name: str
     replacement: Callable[..., Any]
-    #: The method to replace, or None if `name` is a function.
     method: str | None = "forward"
     attributes: tuple[str, ...] = ()
-    #: For a block that is given its inputs in two steps: the method of the first. `replacement` then
-    #: takes that method's arguments, and returns the function that stands in for `method`.
     setup: str | None = None
-    #: Positions of arguments, not counting `self`, that hold boxes or coordinates.
     coordinates: tuple[int, ...] = ()
-    #: Operations, by their ATen names, that the original may run beyond those usual for the op.
     operations: tuple[str, ...] = ()
-    #: The compiled module that the block calls. If that is missing, trials lend it our stand-in.
     extension: str | None = None
-    #: For a block whose name and arguments do not say what it computes: whether the global
-    #: variables of its module show that it is this one.
     evidence: Callable[[Mapping[str, Any]], bool] | None = None
 
 

@@ -1,4 +1,8 @@
-"""Each upstream's operators under its own names, arguments and output layouts."""
+"""Other libraries' operators on our kernels, under their own names, arguments and output shapes.
+
+Import one of these modules in place of the library, or call `install` to leave a model's imports as
+they are.
+"""
 
 from trt_plugins.compat import (
     caffe,

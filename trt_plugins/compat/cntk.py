@@ -40,6 +40,17 @@ def convolution(
     *,
     auto_padding: Sequence[bool] = (True,),
 ) -> Tensor:
+    """CNTK's `convolution`, without dilation, groups or unshared weights.
+
+    Args:
+        convolution_map: The weights, `[Cout, Cin, kernel...]`.
+        operand: `[N, Cin, spatial...]`.
+        strides: One entry, or one per axis.
+        auto_padding: Likewise, whether an axis is padded to give `ceil(size / stride)` outputs.
+
+    Returns:
+        `[N, Cout, spatial...]`.
+    """
     return ops.conv(
         operand,
         convolution_map,
@@ -57,7 +68,21 @@ def convolution_transpose(
     auto_padding: Sequence[bool] = (True,),
     output_shape: Sequence[int] | None = None,
 ) -> Tensor:
-    """The adjoint of the convolution whose input has `output_shape`, by default the smallest one."""
+    """CNTK's `convolution_transpose`: the adjoint of the convolution whose input has `output_shape`.
+
+    Args:
+        convolution_map: The weights, `[Cin, Cout, kernel...]`.
+        operand: `[N, Cin, spatial...]`.
+        strides: One entry, or one per axis.
+        auto_padding: Likewise, whether that convolution pads the axis.
+        output_shape: The result's spatial sizes. By default, the smallest that fit.
+
+    Returns:
+        `[N, Cout, spatial...]`.
+
+    Raises:
+        PluginError: If a convolution of `output_shape` would not give the sizes of `operand`.
+    """
     steps, begins, ends = _spatial(strides, operand), [], []
     for axis, centered in enumerate(_spatial(auto_padding, operand)):
         kernel, stride = int(convolution_map.shape[2 + axis]), steps[axis]
@@ -95,6 +120,20 @@ def pooling(
     ceil_out_dim: bool = False,
     include_pad: bool = False,
 ) -> Tensor:
+    """CNTK's `pooling`: the maximum or the average of each window.
+
+    Args:
+        operand: `[N, C, spatial...]`.
+        pooling_type: `MAX_POOLING` or `AVG_POOLING`.
+        pooling_window_shape: One entry, or one per axis.
+        strides: Likewise, the step between windows.
+        auto_padding: Likewise, whether an axis is padded to give `ceil(size / stride)` outputs.
+        ceil_out_dim: Rounds the number of windows up, even if the last then lies wholly outside.
+        include_pad: Divides an average by the whole window, not by its cells inside the input.
+
+    Returns:
+        `[N, C, spatial...]`.
+    """
     window = _window(operand, pooling_window_shape, strides, auto_padding)
     if pooling_type == AVG_POOLING:
         divisor = math.prod(window["kernel_size"]) if include_pad else None
@@ -120,7 +159,19 @@ def unpooling(
     strides: Sequence[int] = (1,),
     auto_padding: Sequence[bool] = (False,),
 ) -> Tensor:
-    """Puts each value where its window of `pooling_input` has its first maximum."""
+    """CNTK's `unpooling`: puts each value where its window of `pooling_input` has its first maximum.
+
+    Args:
+        operand: `[N, C, spatial...]`, with the shape of the pooling's result.
+        pooling_input: What the pooling was given.
+        unpooling_type: `MAX_UNPOOLING`, the only one.
+        unpooling_window_shape: That of the pooling.
+        strides: Those of the pooling.
+        auto_padding: That of the pooling.
+
+    Returns:
+        A tensor with the shape of `pooling_input`, which is 0 elsewhere.
+    """
     _require_max("unpooling_type", unpooling_type)
     window = _window(pooling_input, unpooling_window_shape, strides, auto_padding)
     _, indices = ops.max_pool(pooling_input.detach(), return_indices=True, **window)
@@ -147,7 +198,18 @@ def roipooling(
     roi_output_shape: Sequence[int],
     spatial_scale: float,
 ) -> Tensor:
-    """`rois [N, R, 4]` holds (x1, y1, x2, y2). Gives `[N, R, C, height, width]`."""
+    """CNTK's `roipooling`: the maximum of each bin of each box.
+
+    Args:
+        operand: `[N, C, H, W]`.
+        rois: `[N, R, 4]`, as (x1, y1, x2, y2).
+        pooling_type: `MAX_POOLING`, the only one that is supported.
+        roi_output_shape: The number of bins, as (height, width).
+        spatial_scale: From the boxes' units to the map's cells.
+
+    Returns:
+        `[N, R, C, height, width]`.
+    """
     _require_max("pooling_type", pooling_type)
     return _pool_boxes(operand, rois, roi_output_shape, spatial_scale, "cntk")
 
@@ -155,5 +217,14 @@ def roipooling(
 def roipooling_relative(
     conv_feature_map: Tensor, rois: Tensor, roi_output_shape: Sequence[int]
 ) -> Tensor:
-    """`roipooling` of older CNTK, whose boxes are (x, y, width, height) as fractions of the map."""
+    """`roipooling` of older CNTK, whose boxes are fractions of the map.
+
+    Args:
+        conv_feature_map: `[N, C, H, W]`.
+        rois: `[N, R, 4]`, as (x, y, width, height), each from 0 to 1.
+        roi_output_shape: The number of bins, as (height, width).
+
+    Returns:
+        `[N, R, C, height, width]`.
+    """
     return _pool_boxes(conv_feature_map, rois, roi_output_shape, 1.0, "cntk_relative")

@@ -16,22 +16,56 @@ KERNEL = "kernel_Correlation_updateOutput"
 
 
 def pwcnet(one: Tensor, two: Tensor) -> Tensor:
-    """Means over the channels at 9 x 9 shifts, as `[N, 81, H, W]`."""
+    """PWC-Net's `FunctionCorrelation`, which searches 4 pixels each way.
+
+    Args:
+        one: `[N, C, H, W]`.
+        two: `[N, C, H, W]`, the map that is shifted.
+
+    Returns:
+        Means over the channels at 9 x 9 shifts, as `[N, 81, H, W]`.
+    """
     return ops.correlation(one, two, 9)
 
 
 def unflow(one: Tensor, two: Tensor) -> Tensor:
-    """Means at 21 x 21 shifts that are two pixels apart, as `[N, 441, H, W]`."""
+    """UnFlow's `FunctionCorrelation`, which searches 20 pixels each way.
+
+    Args:
+        one: `[N, C, H, W]`.
+        two: `[N, C, H, W]`, the map that is shifted.
+
+    Returns:
+        Means over the channels at 21 x 21 shifts that are two pixels apart, as `[N, 441, H, W]`.
+    """
     return ops.correlation(one, two, 21, dilation_patch=2)
 
 
 def liteflownet(one: Tensor, two: Tensor, stride: int) -> Tensor:
-    """Means at 7 x 7 shifts, as `[N, 49, H / stride, W / stride]`. Shifts are `stride` apart too."""
+    """LiteFlowNet's `FunctionCorrelation`, which searches 3 strides each way.
+
+    Args:
+        one: `[N, C, H, W]`.
+        two: `[N, C, H, W]`, the map that is shifted.
+        stride: The step between the pixels that are compared, and between shifts too.
+
+    Returns:
+        Means over the channels at 7 x 7 shifts, as `[N, 49, ceil(H / stride), ceil(W / stride)]`.
+    """
     return ops.correlation(one, two, 7, stride=stride, dilation_patch=stride)
 
 
 def has_kernel(variables: Mapping[str, Any], patch: int, step: int | str) -> bool:
-    """Whether a module's kernel averages products over `patch` x `patch` shifts, `step` apart."""
+    """Tells the ports apart, by the source of their CUDA kernel.
+
+    Args:
+        variables: The global variables of the port's module.
+        patch: The number of shifts along each axis.
+        step: The distance between shifts, as the source spells it.
+
+    Returns:
+        Whether the module's kernel averages products over those shifts.
+    """
     source = re.sub(r"//.*|[\s()]", "", str(variables.get(KERNEL)))
     scaled = "" if step == 1 else f"*{step}"
     statements = (

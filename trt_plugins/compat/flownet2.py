@@ -6,6 +6,17 @@ from trt_plugins.compat import paddle
 
 
 class Correlation(nn.Module):
+    """flownet2-pytorch's correlation layer. Its defaults are upstream's, so give `kernel_size`.
+
+    Args:
+        pad_size: Zeros around both maps.
+        kernel_size: The side of the window that one comparison covers, an odd number.
+        max_displacement: The longest shift, in pixels.
+        stride1: The step between the pixels that are compared.
+        stride2: The distance between shifts, of which there are `P = 2 * (max_displacement // stride2) + 1`.
+        corr_multiply: Ignored, as upstream.
+    """
+
     def __init__(
         self,
         pad_size: int = 0,
@@ -24,6 +35,7 @@ class Correlation(nn.Module):
         self.stride1, self.stride2, self.corr_multiply = stride1, stride2, corr_multiply
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        """From `input1` and `input2`, both `[N, C, H, W]`, to means of products, `[N, P * P, Ho, Wo]`."""
         return paddle.correlation(
             input1,
             input2,

@@ -19,9 +19,22 @@ def correlation(
     stride2: int,
     corr_type_multiply: int = 1,
 ) -> Tensor:
-    """Caffe's layer with its window `kernel_size // 2` further up and left.
+    """Paddle's correlation: Caffe's layer, with its window `kernel_size // 2` further up and left.
 
-    Like upstream, it ignores `corr_type_multiply`. Where upstream reads outside its buffer, we read 0.
+    Where upstream reads outside its buffer, this reads 0.
+
+    Args:
+        x: `[N, C, H, W]`.
+        y: `[N, C, H, W]`, the map that is shifted.
+        pad_size: Zeros around both maps.
+        kernel_size: The side of the window that one comparison covers, an odd number.
+        max_displacement: The longest shift, in pixels.
+        stride1: The step between the pixels of `x` that are compared.
+        stride2: The distance between shifts.
+        corr_type_multiply: Ignored, as upstream.
+
+    Returns:
+        Means of products, as `[N, P * P, Ho, Wo]`, where `P = 2 * (max_displacement // stride2) + 1`.
     """
     margin, offset = pad_size - max_displacement, kernel_size // 2
     return ops.correlation(
@@ -42,23 +55,38 @@ def roi_pool(
     output_size: int | Sequence[int],
     spatial_scale: float = 1.0,
 ) -> Tensor:
-    """`boxes [R, 4]` are listed image by image, and `boxes_num [N]` counts each image's."""
+    """Paddle's ROI pooling: the maximum of each bin of each box.
+
+    Args:
+        x: `[N, C, H, W]`.
+        boxes: `[R, 4]` as (x1, y1, x2, y2), listed image by image.
+        boxes_num: `[N]`, how many boxes each image has.
+        output_size: The number of bins, or a pair as (height, width).
+        spatial_scale: From the boxes' units to the map's cells.
+
+    Returns:
+        `[R, C, height, width]`.
+    """
     position = torch.arange(boxes.shape[0], device=boxes.device)
     image = (position[:, None] >= boxes_num.to(boxes.device).cumsum(0)).sum(1, keepdim=True)
     return ops.roi_pool(x, torch.cat([image.float(), boxes.float()], 1), output_size, spatial_scale)
 
 
 def top_pool(input: Tensor) -> Tensor:
+    """Gives each pixel of `input [N, C, H, W]` the maximum of itself and all below it."""
     return ops.corner_pool(input, "top")
 
 
 def bottom_pool(input: Tensor) -> Tensor:
+    """Gives each pixel of `input [N, C, H, W]` the maximum of itself and all above it."""
     return ops.corner_pool(input, "bottom")
 
 
 def left_pool(input: Tensor) -> Tensor:
+    """Gives each pixel of `input [N, C, H, W]` the maximum of itself and all to its right."""
     return ops.corner_pool(input, "left")
 
 
 def right_pool(input: Tensor) -> Tensor:
+    """Gives each pixel of `input [N, C, H, W]` the maximum of itself and all to its left."""
     return ops.corner_pool(input, "right")

@@ -20,7 +20,23 @@ def spatial_correlation_sample(
     dilation: Pair = 1,
     dilation_patch: Pair = 1,
 ) -> Tensor:
-    """Gives sums, as `[N, Ph, Pw, Ho, Wo]`."""
+    """Compares each pixel of one map with the nearby pixels of another.
+
+    Each setting is one integer, or a pair as (y, x).
+
+    Args:
+        input1: `[N, C, H, W]`.
+        input2: `[N, C, H, W]`, the map that is shifted.
+        kernel_size: The window that one comparison covers.
+        patch_size: Ph and Pw, the number of shifts along each axis.
+        stride: The step between the pixels of `input1` that are compared.
+        padding: Zeros around both maps.
+        dilation: The distance between the window's pixels.
+        dilation_patch: The distance between shifts.
+
+    Returns:
+        Sums of products, as `[N, Ph, Pw, Ho, Wo]`.
+    """
     flat = ops.correlation(
         input1,
         input2,
@@ -37,6 +53,17 @@ def spatial_correlation_sample(
 
 
 class SpatialCorrelationSampler(nn.Module):
+    """`spatial_correlation_sample` as a layer. Each setting is one integer, or a pair as (y, x).
+
+    Args:
+        kernel_size: The window that one comparison covers.
+        patch_size: Ph and Pw, the number of shifts along each axis.
+        stride: The step between the pixels that are compared.
+        padding: Zeros around both maps.
+        dilation: The distance between the window's pixels.
+        dilation_patch: The distance between shifts.
+    """
+
     def __init__(
         self,
         kernel_size: Pair = 1,
@@ -51,6 +78,7 @@ class SpatialCorrelationSampler(nn.Module):
         self.padding, self.dilation, self.dilation_patch = padding, dilation, dilation_patch
 
     def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        """From `input1` and `input2`, both `[N, C, H, W]`, to sums of products, `[N, Ph, Pw, Ho, Wo]`."""
         return spatial_correlation_sample(
             input1,
             input2,

@@ -10,7 +10,7 @@ from trt_plugins.detection.description import Description
 
 
 class Detector(nn.Module):
-    """A model, with decoding whose sizes never depend on the data.
+    """What `detector` returns: a model, with decoding whose sizes never depend on the data.
 
     Attributes:
         model: The model that was given.
@@ -28,7 +28,7 @@ class Detector(nn.Module):
 
     @contextlib.contextmanager
     def predicting(self) -> Iterator[None]:
-        """In evaluation mode and without gradients. A model that is being trained stays so."""
+        """A `with` block in evaluation mode and without gradients. It restores each module's mode."""
         training = [module for module in self.model.modules() if module.training]
         try:
             for module in training:

@@ -14,12 +14,17 @@ def detector(model: nn.Module, *, paste_masks: bool = False) -> Detector:
 
     Args:
         model: A Faster, Mask or Keypoint R-CNN of torchvision, or a model of MMDetection. Its weights
-            are shared and its settings are used. A head that is not known raises a PluginError.
+            are shared and its settings are used.
         paste_masks: Gives masks of the size of the image, instead of a small one for each box.
 
     Returns:
-        A module that takes `images`, and for MMDetection also `sizes`, `scales` and `border`. It gives
-        a dict of `count`, `boxes`, `scores` and `labels`, with `masks` or `keypoints` if there are any.
+        A module that takes `images [N, 3, H, W]`, and for MMDetection also `sizes`, `scales` and
+        `border`. It gives a dict of `count [N]`, `boxes [N, K, 4]`, `scores [N, K]` and `labels [N, K]`,
+        with `masks` or `keypoints` if there are any. K is the model's limit per image, and the first
+        `count` rows are detections, best first.
+
+    Raises:
+        PluginError: If the model, or one of its heads, is not one that we know.
     """
     if known.inherits(model, "torchvision", "GeneralizedRCNN"):
         return TorchvisionRcnn(model, paste_masks)

@@ -21,7 +21,6 @@ from trt_plugins.onnx import (
 from trt_plugins.onnx.portable import to_standard
 from trt_plugins.onnx.report import Report
 
-check_deconv_policy = deconv_policy.check
 _HALF_TYPES = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
 
 
@@ -104,8 +103,9 @@ def convert(
     dtype: Any = None,
     recognise: bool = True,
 ) -> Report:
-    """Rewrites mmcv's nodes, MaxRoiPool, MaxPool with indices, MaxUnpool and ConvTranspose as ours.
+    """Puts our nodes into an existing ONNX file, or with `portable` takes them out. Needs no PyTorch.
 
+    mmcv's nodes, MaxRoiPool, MaxPool with indices, MaxUnpool and some ConvTranspose nodes become ours.
     Our nodes then take over the crops, sums, scales, norms and activations that follow them.
 
     Args:
@@ -118,12 +118,16 @@ def convert(
             `prefer_nhwc`. Any other host runs that file more slowly.
         dtype: "float16" or "bfloat16" runs a float32 file's layers in that type, as `export` does.
             Its inputs and outputs keep their types.
-        recognise: Also finds CARAFE and correlation that are spelled in standard operators.
+        recognise: Also finds CARAFE, correlation and lookups that are spelled in standard operators.
 
     Returns:
         A Report of what was replaced, what was kept and why, and which foreign nodes remain.
+
+    Raises:
+        PluginError: If `source` cannot be read, if `portable` and `channels_last` are both set, or if
+            a node has no portable form. Nothing is written then.
     """
-    check_deconv_policy(deconv)
+    deconv_policy.check(deconv)
     half_type = _half_type(dtype)
     if portable and channels_last:
         raise PluginError(

@@ -101,8 +101,9 @@ def export(
     check: bool = True,
     **options: Any,
 ) -> Report:
-    """Writes a model to ONNX, in evaluation mode, with our nodes in place of its known blocks.
+    """Writes an unedited PyTorch model to ONNX, with our nodes in place of the blocks that we know.
 
+    The model is traced in evaluation mode, and the file is then run on the CPU and compared with it.
     The model, the example and the random state are left as they were.
 
     Args:
@@ -111,7 +112,7 @@ def export(
         path: The file to write.
         dtype: `torch.float16` or `torch.bfloat16` for a half-precision file. Its inputs and outputs
             keep their types.
-        portable: Writes standard operators only.
+        portable: Writes standard operators only, for a runtime that cannot load our library.
         deconv: Which transposed convolutions become ours, as in `convert`.
         recognise: Also finds our ops in the traced graph by their arithmetic, as in `convert`.
         lookup: Whether RAFT's lookup stores its volume: "volume", "on_demand", or "auto" to store
@@ -121,6 +122,10 @@ def export(
 
     Returns:
         A Report of what was replaced, what was kept and why, and what the check compared.
+
+    Raises:
+        PluginError: If the file would be invalid, fails on the example, or has one of our nodes in
+            float64. Nothing is written then.
     """
     dtype = dtype or torch.float32
     if dtype == torch.bfloat16:

@@ -12,38 +12,44 @@ _TENSORRT_MOST_AXES = 8
 
 @dataclass
 class Report:
-    """What `export` or `convert` wrote. Printing it gives a summary."""
+    """What `export` or `convert` wrote. Printing it gives a summary.
+
+    Attributes:
+        path: The file.
+        plugin_nodes: How many nodes of each of our ops the file has.
+        replaced: What was replaced, and how it was checked.
+        kept: What might have been replaced and was not, with the reason.
+        rejected_by_tensorrt: Remaining nodes that TensorRT is known to reject, with the reason.
+        max_difference: The largest absolute difference between the file's outputs and the model's.
+        unchecked: Why `max_difference` is None, after an export.
+        foreign_nodes: How many nodes are neither standard nor ours, by `domain::op`. Each needs its
+            own library.
+        checked_on: The inputs on which the file and the model were compared.
+        departures: Where the file differs from the model by more than rounding explains.
+        not_compared: What the check would have compared and could not, with the reason.
+        fused: Each node of ours that took over the work of the nodes after it.
+        lookups: Whether each captured lookup stores its volume, and the memory that the volume takes.
+        repaired: Each input of our nodes that another tool had made half precision, and that is
+            float32 again.
+    """
 
     path: str
-    #: How many nodes of each of our ops the file has.
     plugin_nodes: dict[str, int] = field(default_factory=dict)
-    #: What was replaced, and how it was checked.
     replaced: list[str] = field(default_factory=list)
-    #: What might have been replaced and was not, with the reason.
     kept: list[str] = field(default_factory=list)
-    #: Remaining nodes that TensorRT is known to reject, with the reason.
     rejected_by_tensorrt: list[str] = field(default_factory=list)
-    #: The largest absolute difference between the file's outputs and the model's.
     max_difference: float | None = None
-    #: Why `max_difference` is None, after an export.
     unchecked: str | None = None
-    #: How many nodes are neither standard nor ours, by `domain::op`. Each needs its own library.
     foreign_nodes: dict[str, int] = field(default_factory=dict)
-    #: The inputs on which the file and the model were compared.
     checked_on: list[str] = field(default_factory=list)
-    #: Where the file differs from the model by more than rounding explains.
     departures: list[str] = field(default_factory=list)
-    #: What the check would have compared and could not, with the reason.
     not_compared: list[str] = field(default_factory=list)
-    #: Each node of ours that took over the work of the nodes after it.
     fused: list[str] = field(default_factory=list)
-    #: Whether each captured lookup stores its volume, and the memory that the volume takes.
     lookups: list[str] = field(default_factory=list)
-    #: Each input of our nodes that another tool had made half precision, and that is float32 again.
     repaired: list[str] = field(default_factory=list)
 
     def describe(self, model: ir.Model) -> None:
-        """Fills in what the finished model holds."""
+        """Fills in the node counts and `rejected_by_tensorrt`, from the finished `model`."""
         nodes = list(graphs.every_node(model))
         self.foreign_nodes = dict(
             collections.Counter(

@@ -1,7 +1,13 @@
-"""The operators as PyTorch functions. Each exports as one ONNX node.
+"""The operators as PyTorch functions, for the CPU and CUDA. Each exports as one ONNX node.
 
-All but `nms` and `top_scores` are differentiable. Inputs may have any strides. Outputs are row-major,
-unless `memory_format` is `torch.channels_last`, or `torch.preserve_format` with a channels-last first map.
+`corr_pyramid` and `volume_pyramid` only prepare a lookup's input, and export as standard nodes.
+
+Features are float32, float16 or bfloat16, or float64 on the CPU, and may have any strides. All but
+`nms` and `top_scores` are differentiable. A shape, type or setting that does not fit raises a
+`PluginError`, which names the op and the value, or PyTorch's own error where that does the work.
+
+Results are row-major (NCHW), unless `memory_format` is `torch.channels_last`, or is
+`torch.preserve_format` and the first map is channels-last.
 """
 
 from trt_plugins.ops._carafe import carafe, carafe_logits

@@ -73,10 +73,23 @@ def carafe(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """Upsamples `features [N, C, H, W]` with a kernel per output pixel.
+    """Upsamples a feature map with CARAFE: each output pixel has its own small filter.
 
-    `masks` is `[N, groups * k * k, scale * H, scale * W]`, and is used as it is. As in mmcv,
-    `group_size` is the number of groups.
+    An output pixel is a weighted sum of the k by k input pixels around its source, with zeros
+    outside the map. Feature pyramids and mask heads use it in place of interpolation.
+
+    Args:
+        features: `[N, C, H, W]`.
+        masks: The weights, `[N, G * k * k, s * H, s * W]`. They are used as they are, with no softmax.
+        kernel_size: k, an odd number.
+        group_size: G. As in mmcv, this is the number of groups. Each group of channels has its own
+            masks, so G must divide C.
+        scale_factor: s, by how much the height and the width grow.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `features`.
+
+    Returns:
+        `[N, C, s * H, s * W]`, which has a gradient for `features` and `masks`.
     """
     return _CARAFE(
         features,
@@ -95,6 +108,22 @@ def carafe_logits(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`carafe`, with the pixel shuffle and softmax of `logits [N, groups * (k * scale)^2, H, W]`."""
+    """`carafe` on a convolution's raw output, with the pixel shuffle and the softmax fused in.
+
+    This is the second half of mmcv's `CARAFEPack`.
+
+    Args:
+        features: `[N, C, H, W]`.
+        logits: `[N, G * k * k * s * s, H, W]`. A pixel shuffle by s, and then a softmax over each
+            run of k * k channels, make them the masks of `carafe`.
+        kernel_size: k, an odd number.
+        group_size: G, the number of groups. It must divide C.
+        scale_factor: s, by how much the height and the width grow.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `features`.
+
+    Returns:
+        `[N, C, s * H, s * W]`, which has a gradient for `features` and `logits`.
+    """
     attributes = _attributes(kernel_size, group_size, scale_factor)
     return _CARAFE(features, logits, from_logits=1, memory_format=memory_format, **attributes)

@@ -105,7 +105,29 @@ def conv_transpose(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`torch.nn.functional.conv_transpose2d` at any rank, then "relu" or "relu6" if asked."""
+    """Transposed convolution, or deconvolution, over 1 to 6 spatial axes: learned upsampling.
+
+    It is `torch.nn.functional.conv_transpose2d` at any rank, with an optional activation. The rank
+    of `weight` sets the number of axes. Each setting is one integer, or one per axis.
+
+    Args:
+        x: `[N, Cin, spatial...]`, or the same without N.
+        weight: `[Cin, Cout / groups, kernel...]`.
+        bias: `[Cout]`.
+        stride: How far apart neighbouring inputs land in the output.
+        padding: How much is cut from both ends of each axis. With two entries per axis it lists all
+            beginnings and then all ends. It may be negative.
+        output_padding: How much is added at the end of each axis.
+        groups: Into how many independent groups the channels are split.
+        dilation: The distance between the kernel's elements.
+        activation: "relu" or "relu6", applied after the bias.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `x`.
+
+    Returns:
+        `[N, Cout, spatial...]`, which has a gradient for `x`, `weight` and `bias`. An axis of size L
+        becomes `(L - 1) * stride + dilation * (kernel - 1) + 1 + output_padding`, less its padding.
+    """
     op, axes = "Deconv", weight.ndim - 2
     unbatched = x.ndim == axes + 1
     y = _DECONV(
@@ -137,10 +159,28 @@ def conv(
     centered: bool | Sequence[bool] = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`torch.nn.functional.conv2d` for 1 to 6 spatial axes.
+    """Convolution over 1 to 6 spatial axes, such as the 4-D one that filters a volume of matches.
 
-    A `centered` axis is padded as CNTK does, to give ceil(size / stride) outputs. Up to three axes,
-    this is PyTorch's own convolution and exports as ONNX's `Conv`, wherever those mean the same.
+    It is `torch.nn.functional.conv2d` at any rank. Up to three axes it calls PyTorch's own
+    convolution, and exports as ONNX's `Conv`, wherever those mean the same. The rank of `weight`
+    sets the number of axes. Each setting is one value, or one per axis.
+
+    Args:
+        input: `[N, Cin, spatial...]`, or the same without N.
+        weight: `[Cout, Cin / groups, kernel...]`.
+        bias: `[Cout]`.
+        stride: The step between windows.
+        padding: Zeros at both ends of each axis, or "valid", or "same" at stride 1. With two entries
+            per axis it lists all beginnings and then all ends. It may be negative.
+        dilation: The distance between the kernel's elements.
+        groups: Into how many independent groups the channels are split.
+        activation: "relu" or "relu6", applied after the bias.
+        centered: Pads an axis as CNTK does, to give `ceil(size / stride)` outputs.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `input`.
+
+    Returns:
+        `[N, Cout, spatial...]`, which has a gradient for `input`, `weight` and `bias`.
     """
     op, axes, activation = "ConvND", weight.dim() - 2, activation or "none"
     if input.dim() == weight.dim() - 1:

@@ -24,5 +24,18 @@ _OF_X = Operator("CornerPoolGradient", _second_gradient)
 def corner_pool(
     x: Tensor, mode: str, *, memory_format: torch.memory_format = torch.contiguous_format
 ) -> Tensor:
-    """A running maximum that travels towards the "top", "bottom", "left" or "right" edge."""
+    """CornerNet's pooling: a running maximum that travels towards one edge of the map.
+
+    A box's corner usually lies outside its object. This brings the object's features to it.
+
+    Args:
+        x: `[N, C, H, W]`.
+        mode: The edge: "top", "bottom", "left" or "right". With "top", each pixel becomes the
+            maximum of itself and all that lie below it.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `x`.
+
+    Returns:
+        `[N, C, H, W]`, which has a gradient for `x`.
+    """
     return _POOL(x, mode=mode, memory_format=memory_format)

@@ -45,9 +45,17 @@ def corr_pyramid(
     along_x: bool = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> list[Tensor]:
-    """`fmap2`, then its repeated averages by 2. Build it once for all of a pair's lookups.
+    """Builds the levels that `corr_lookup` searches. Call it once for all of an image pair's lookups.
 
-    Give it the lookups' `memory_format`, or each of them will copy it.
+    Args:
+        fmap2: `[N, C, H, W]`, the features of the second image.
+        num_levels: How many levels to give, `fmap2` included.
+        along_x: Halves only the width, as RAFT-Stereo does.
+        memory_format: Of the levels. Give it that of the lookups, or each of them will copy the levels.
+
+    Returns:
+        `fmap2`, and then its repeated averages by 2. Level l is `[N, C, H // 2**l, W // 2**l]`, or
+        `[N, C, H, W // 2**l]` with `along_x`.
     """
     levels = [in_format(fmap2, memory_format, fmap2)]
     for _ in range(num_levels - 1):
@@ -71,10 +79,24 @@ def corr_lookup(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """RAFT's lookup, without the all-pairs volume. Gives `[N, levels * Dx * Dy, H, W]`.
+    """RAFT's lookup: how well each pixel matches the window around its estimated position.
 
-    `coords [N, 2, H, W]` holds absolute (x, y) positions. With `[N, 1, H, W]` it holds x alone and
-    each pixel searches its own row, as in RAFT-Stereo; pass `radius=(0, r)` for that.
+    It computes just the products that it needs, so the volume of all pairs of pixels is never built.
+    `volume_lookup` gives the same results from a stored volume.
+
+    Args:
+        fmap1: `[N, C, H, W]`, the features of the first image.
+        pyramid: Up to 14 levels `[N, C, Hl, Wl]` of the second image, from `corr_pyramid`. Each is
+            searched at half the position of the one before.
+        coords: `[N, 2, H, W]`, each pixel's absolute (x, y) in the first level. With `[N, 1, H, W]` it
+            holds x alone, and each pixel searches its own row, as in RAFT-Stereo.
+        radius: Of the window, or a pair as (y, x). With x alone, pass `(0, r)`.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `fmap1`.
+
+    Returns:
+        `[N, levels * Dx * Dy, H, W]`, where `D = 2 * radius + 1`: dot products over the channels,
+        divided by the root of C. It has a gradient for `fmap1`, the levels and `coords`.
     """
     return _LOOKUP(
         fmap1,

@@ -54,12 +54,30 @@ def correlation(
     metric: str = "product",
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """Compares `a` with shifted copies of `b`, and gives `[N, groups * Ph * Pw, Ho, Wo]`.
+    """Builds a cost volume: how well each pixel of `a` matches each nearby pixel of `b`.
 
-    There are `patch_size` shifts per axis, `dilation_patch` apart (negative to go backwards). They
-    are centred unless `first_shift` says where they start. `padding` may be negative, and may give
-    (top, left, bottom, right). `reduction` is "mean" or "sum" over a group's channels and the
-    window; `metric` is "product" or "absolute_difference".
+    Optical flow and stereo networks use it. Each output channel compares `a` with one shifted copy of
+    `b`, which is 0 outside its map. Each setting of the geometry is one integer, or a pair as (y, x).
+
+    Args:
+        a: `[N, C, H, W]`.
+        b: `[N, C, H, W]`.
+        patch_size: Ph and Pw, the number of shifts along each axis. 9 searches from -4 to 4.
+        kernel_size: The window of pixels that one comparison covers.
+        stride: The step between the pixels of `a` that are compared.
+        padding: Zeros around both maps. It may be negative, and may be (top, left, bottom, right).
+        dilation: The distance between the window's pixels.
+        dilation_patch: The distance between shifts. A negative one goes backwards.
+        groups: Into how many groups the channels are split. Each gives a volume of its own.
+        reduction: "mean" or "sum", over a group's channels and the window.
+        first_shift: Where the shifts start. By default they are centred on 0.
+        metric: "product" or "absolute_difference".
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `a`.
+
+    Returns:
+        `[N, groups * Ph * Pw, Ho, Wo]`, which has a gradient for `a` and `b`. Ho and Wo are those of a
+        convolution with this window, stride and padding, so by default they are H and W.
     """
     return _CORRELATION(
         a,

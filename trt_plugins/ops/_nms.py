@@ -19,14 +19,17 @@ def nms(
     sigma: float = 0.5,
     min_score: float = 1e-3,
 ) -> tuple[Tensor, Tensor]:
-    """Non-maximum suppression with a result of fixed size, so it never waits for the GPU.
+    """Non-maximum suppression: of boxes that overlap, keeps the one with the best score.
+
+    The result has a fixed size, so the call never waits for the GPU.
 
     Args:
         boxes: `[N, M, 4]`, as (x1, y1, x2, y2).
         scores: `[N, M]`. A box whose score is -inf or NaN takes no part.
         groups: `[N, M]` integers, such as classes. A box suppresses only those of its own group.
         max_count: K, the most boxes to keep of each image.
-        iou_threshold: "hard" drops above it, and "linear" and "naive" act from it on.
+        iou_threshold: "hard" drops a box whose intersection over union with a kept one is above
+            this. "linear" and "naive" lower its score from this on.
         offset: 1 adds 1 to each width and height.
         method: "hard", or one of mmcv's soft methods: "linear", "gaussian" or "naive".
         sigma: "gaussian" multiplies scores by `exp(-IoU² / sigma)`.

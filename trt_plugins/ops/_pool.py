@@ -102,10 +102,31 @@ def max_pool(
     index_scope: str = "plane",
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Any:
-    """`torch.nn.functional.max_pool2d` for 1 to 6 spatial axes.
+    """The maximum of each window, over 1 to 6 spatial axes, and optionally where it lies.
 
-    `centered` and `keep_outside_window` are CNTK's `auto_padding` and its rule for `ceil_mode`.
-    Indices count within a "plane", as in PyTorch, or within the whole "tensor", as in ONNX.
+    It is `torch.nn.functional.max_pool2d` at any rank. Unlike TensorRT's own pooling it gives the
+    indices that `max_unpool` needs. Each setting of the window is one value, or one per axis.
+
+    Args:
+        input: `[N, C, spatial...]`. N may be left out if `kernel_size` has an entry per axis.
+        kernel_size: The window.
+        stride: The step between windows. By default, `kernel_size`.
+        padding: At both ends of each axis. With two entries per axis it lists all beginnings and then
+            all ends. It may be negative.
+        dilation: The distance between the window's elements.
+        ceil_mode: Rounds the number of windows up.
+        return_indices: Also gives where each maximum lies. Of equal values the first wins.
+        centered: Pads an axis as CNTK's `auto_padding` does, to give `ceil(size / stride)` outputs.
+        keep_outside_window: With `ceil_mode`, keeps a last window that starts past the input, as CNTK
+            does. It gives -inf and the index -1.
+        index_scope: Indices count within a "plane", which is one channel of one sample, as in
+            PyTorch. Or they count within the whole "tensor", as in ONNX.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `input`.
+
+    Returns:
+        `[N, C, spatial...]`, which has a gradient for `input`. With `return_indices`, a pair of that
+        and int64 indices of the same shape.
     """
     return _pool(
         _POOL_WITH_INDICES if return_indices else _POOL,
@@ -131,7 +152,28 @@ def avg_pool(
     keep_outside_window: bool = False,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`torch.nn.functional.avg_pool2d` for 1 to 6 spatial axes. The keywords are `max_pool`'s."""
+    """The average of each window, over 1 to 6 spatial axes.
+
+    It is `torch.nn.functional.avg_pool2d` at any rank, and with dilation. Each setting of the window
+    is one value, or one per axis.
+
+    Args:
+        input: `[N, C, spatial...]`. N may be left out if `kernel_size` has an entry per axis.
+        kernel_size: The window.
+        stride: The step between windows. By default, `kernel_size`.
+        padding: As in `max_pool`.
+        ceil_mode: Rounds the number of windows up.
+        count_include_pad: Whether padding counts in the divisor.
+        divisor_override: A positive number to divide by, in place of the count.
+        dilation: The distance between the window's elements.
+        centered: As in `max_pool`.
+        keep_outside_window: As in `max_pool`. Such a window gives 0.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `input`.
+
+    Returns:
+        `[N, C, spatial...]`, which has a gradient for `input`.
+    """
     if divisor_override == 0:
         raise PluginError(f"{_OP}: divisor_override is 0, expected a positive divisor or None")
     return _pool(

@@ -33,12 +33,24 @@ def roi_pool(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """The maximum over each bin of each box: `[R, C, height, width]`.
+    """Fast R-CNN's ROI pooling: cuts each box from a map, as a small map of a fixed size.
 
-    `rois [R, 5]` holds (batch index, x1, y1, x2, y2), or is a list with the `[K, 4]` boxes of each
-    image. `convention` says how boxes are rounded: "torchvision" (also Caffe, CNTK, MXNet, ONNX and
-    Paddle), "mmcv", or "cntk_relative", whose boxes are (batch index, x, y, width, height) as
-    fractions of the map.
+    A box is divided into bins, and each bin gives its maximum, or 0 if it is empty.
+
+    Args:
+        x: `[N, C, H, W]`.
+        rois: `[R, 5]` as (batch index, x1, y1, x2, y2), or a list of each image's `[K, 4]` boxes.
+            A box whose index names no image, such as -1, gives zeros.
+        output_size: The number of bins, or a pair as (height, width).
+        spatial_scale: From the boxes' units to the map's cells: 1 / 16 for a map of stride 16.
+        convention: How boxes are rounded. "torchvision" also goes by "caffe", "cntk", "mxnet", "onnx"
+            and "paddle". The others are "mmcv", and "cntk_relative", whose boxes are (batch index,
+            x, y, width, height) as fractions of the map.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `x`.
+
+    Returns:
+        `[R, C, height, width]`, which has a gradient for `x`.
     """
     return _POOL(
         x,

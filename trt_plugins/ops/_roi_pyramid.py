@@ -45,11 +45,14 @@ def roi_pyramid(
 ) -> Tensor:
     """Pools each box from the level of a feature pyramid that its area selects.
 
+    It is torchvision's `MultiScaleRoIAlign` and MMDetection's `SingleRoIExtractor`, as one op whose
+    sizes do not depend on the boxes.
+
     Args:
         maps: One `[N, C, H, W]` map per level, the finest first.
         rois: `[R, 5]` as (batch index, x1, y1, x2, y2), or a list of each image's `[K, 4]` boxes.
             A box whose index names no image, such as -1, gives zeros.
-        output_size: The bins along the height and the width.
+        output_size: The number of bins, or a pair as (height, width).
         spatial_scales: Of each level, from the boxes' units to its cells.
         area_thresholds: For each level after the first, the least area of its boxes.
         sampling_ratio: Samples along each side of a bin. With 0 or less, about one per cell.
@@ -87,9 +90,22 @@ def roi_align(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """RoIAlign, which is `roi_pyramid` on the one map `x`. Gives `[R, C, height, width]`.
+    """Mask R-CNN's RoIAlign: cuts each box from a map, as a small map of a fixed size.
 
-    `aligned` is true by default, as in mmcv. In torchvision it is false.
+    Each bin of a box is an average of bilinear samples. This is `roi_pyramid` on one level.
+
+    Args:
+        x: `[N, C, H, W]`.
+        rois: `[R, 5]` as (batch index, x1, y1, x2, y2), or a list of each image's `[K, 4]` boxes.
+        output_size: The number of bins, or a pair as (height, width).
+        spatial_scale: From the boxes' units to the map's cells: 1 / 16 for a map of stride 16.
+        sampling_ratio: Samples along each side of a bin. With 0 or less, about one per cell.
+        aligned: Whether boxes move by half a cell. The default is mmcv's; torchvision's is False.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `x`.
+
+    Returns:
+        `[R, C, height, width]`, which has a gradient for `x`.
     """
     return roi_pyramid(
         [x],

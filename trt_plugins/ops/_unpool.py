@@ -35,10 +35,27 @@ def max_unpool(
     index_scope: str = "plane",
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`torch.nn.functional.max_unpool2d` for 1 to 6 spatial axes.
+    """Undoes `max_pool`: puts each value back where its maximum was, and zeros elsewhere.
 
-    The output takes its spatial sizes from `like` or from `output_size`; either may be dynamic.
-    Of several values with one target the last wins, and an index out of range is ignored.
+    It is `torch.nn.functional.max_unpool2d` over 1 to 6 spatial axes, as SegNet's decoder uses it. Of
+    several values with one target the last wins, and an index out of range is ignored.
+
+    Args:
+        input: `[N, C, spatial...]`. N may be left out if `kernel_size` has an entry per axis.
+        indices: From `max_pool`: int64, with the shape of `input`.
+        kernel_size: That of the pooling.
+        stride: That of the pooling. By default, `kernel_size`.
+        padding: That of the pooling.
+        output_size: The result's spatial sizes, or its whole shape. It may be dynamic.
+        like: In place of `output_size`, a tensor with those spatial sizes, such as the pooling's
+            input. Its values are not read.
+        index_scope: "plane" or "tensor", as given to `max_pool`.
+        memory_format: Of the result: `torch.contiguous_format`, `torch.channels_last`, or
+            `torch.preserve_format` to follow `input`.
+
+    Returns:
+        `[N, C, spatial...]`, which has a gradient for `input`. Without `output_size` or `like`, an axis
+        of size L becomes `(L - 1) * stride + kernel_size`, less its padding.
     """
     if is_unbatched(input, kernel_size):
         arguments = input[None], indices[None], kernel_size, stride, padding, output_size

@@ -58,11 +58,22 @@ def build_engine(
     tf32: bool = True,
     progress: bool | None = None,
 ) -> None:
-    """Builds a strongly typed engine, so its precision is the file's.
+    """Builds a TensorRT engine from an ONNX file, with our plugins loaded.
 
-    `shapes` maps each dynamic input to its (min, opt, max). `timing_cache` is read if it exists, and
-    written. With `embed_library` the engine carries our library. `tf32` is for TensorRT's own layers.
-    `progress` shows a bar, by default on a terminal.
+    The engine is strongly typed, so its precision is the file's: export with `dtype` for a half one.
+
+    Args:
+        onnx_path: The file to read.
+        engine_path: The file to write.
+        shapes: For each input with a dynamic size, its smallest, usual and largest shape, as in
+            `{"x": [(1, 3, 64, 64), (1, 3, 512, 512), (8, 3, 1024, 1024)]}`.
+        timing_cache: A file that speeds up later builds. It is read if it exists, and written.
+        embed_library: Stores our library inside the engine.
+        tf32: Whether TensorRT's own float32 layers may round their inputs to TF32.
+        progress: Whether to show a bar. By default, on a terminal.
+
+    Raises:
+        PluginError: If `shapes` does not fit the file, or the build fails. It gives TensorRT's reason.
     """
     model = storage.load_model(onnx_path)
     profiles.check_ranges(model, shapes or {})
@@ -131,10 +142,10 @@ def _bindable(x: Any) -> Any:
 
 
 class Engine:
-    """Call it with each input by name, as keywords or one mapping. It gives each output by name.
+    """A TensorRT engine that is ready to call, from `load_engine`. It serves one thread at a time.
 
-    NumPy arrays give arrays, and CUDA tensors give CUDA tensors. Shapes may change from call to call
-    within the engine's ranges. One engine serves one thread at a time.
+    Attributes:
+        input_names: The inputs that each call must give.
     """
 
     def __init__(self, runner: Any) -> None:
@@ -150,6 +161,18 @@ class Engine:
         self._last_was_for_pytorch = for_pytorch
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        """Runs the engine, and waits for it. Shapes may change from call to call, within its ranges.
+
+        Args:
+            inputs: Each input by name, as a NumPy array or a PyTorch tensor.
+            named: The same, as keywords.
+
+        Returns:
+            Each output by name, as a copy. NumPy arrays give arrays, and CUDA tensors give CUDA tensors.
+
+        Raises:
+            PluginError: If an input is missing or unknown, or TensorRT refuses it.
+        """
         feed = {**(inputs or {}), **named}
         if set(feed) != set(self.input_names):
             raise PluginError(f"got the inputs {sorted(feed)}, expected {self.input_names}")
@@ -168,6 +191,7 @@ class Engine:
         return copies
 
     def close(self) -> None:
+        """Frees the execution context and its buffers now. Results that were given stay valid."""
         if self._runner.is_active:
             self._runner.deactivate()
 
@@ -176,7 +200,19 @@ class Engine:
 
 
 def load_engine(engine_path: files.PathLike) -> Engine:
-    """An engine may hold code, our embedded library for one, so load only files that you trust."""
+    """Loads a TensorRT engine, with our plugins, so that it can be called like a function.
+
+    An engine may hold code, our embedded library for one, so load only files that you trust.
+
+    Args:
+        engine_path: A file from `build_engine`, or from another tool that builds engines.
+
+    Returns:
+        An Engine. Call it with each input by name, and it gives each output by name.
+
+    Raises:
+        PluginError: If the file cannot be read, or TensorRT refuses it.
+    """
     try:
         serialized = Path(engine_path).read_bytes()
     except OSError as error:

@@ -48,10 +48,13 @@ def _without_data(value: ir.Value) -> ir.Value:
 
 
 class OnnxModel:
-    """Call it with each input by name, as keywords or one mapping. It gives each output by name.
+    """An ONNX file that is ready to call, from `load_onnx`. Any thread may call it.
 
-    NumPy arrays give arrays. PyTorch's CUDA tensors give CUDA tensors, in order with the current
-    stream. Results are the caller's own, and any thread may call.
+    Attributes:
+        input_names: The inputs that each call must give.
+        output_names: The keys of each result, in order.
+        device: Where it runs: "cpu", or as in "cuda:0".
+        why_not: Each of "GPU", "channels-last" and "CUDA graphs" that is not used, with the reason.
     """
 
     def __init__(
@@ -68,9 +71,7 @@ class OnnxModel:
         self._inputs = {graphs.name_of(x): _without_data(x) for x in graphs.graph_inputs(model)}
         self.input_names = list(self._inputs)
         self.output_names = list(map(graphs.name_of, model.graph.outputs))
-        #: "cpu", or as in "cuda:0".
         self.device = f"cuda:{index}"
-        #: Each of "GPU", "channels-last" and "CUDA graphs" that is not used, with the reason.
         self.why_not: dict[str, str] = {}
 
         with _explained(f"load {path}"):
@@ -122,6 +123,19 @@ class OnnxModel:
         return outputs
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> dict[str, Any]:
+        """Runs the model.
+
+        Args:
+            inputs: Each input by name, as a NumPy array or a PyTorch tensor.
+            named: The same, as keywords.
+
+        Returns:
+            Each output by name, which no later call overwrites. NumPy arrays give arrays. CUDA tensors
+            give CUDA tensors, in order with the current stream.
+
+        Raises:
+            PluginError: If an input is missing or does not fit the file, or the model is closed.
+        """
         if not isinstance(inputs, Mapping | None):
             raise PluginError(
                 f"give the inputs by name, as keywords or a mapping: {self.input_names}"
@@ -144,7 +158,14 @@ class OnnxModel:
             return gpu.run(dense, functools.partial(operands.new_tensor, device), stream)
 
     def repeater(self, inputs: Mapping[str, Any]) -> Callable[[], Any]:
-        """For timing: a function that runs on these inputs and waits. On a GPU, the data stays there."""
+        """Prepares a call for timing. On a GPU, the data then stays there.
+
+        Args:
+            inputs: Each input by name.
+
+        Returns:
+            A function without arguments, which runs the model on those inputs and waits for it.
+        """
         if self._gpu is None or self._session is not None:
             return functools.partial(self, inputs)
         feed = {name: operands.to_array(x) for name, x in self._checked(inputs).items()}
@@ -169,7 +190,10 @@ def load_onnx(
         tf32: Whether ONNX Runtime's own float32 layers may round their inputs to TF32.
 
     Returns:
-        A model to call. Its `why_not` says which of the GPU, channels-last layers and CUDA graphs it
-        runs without, and why.
+        An OnnxModel. Call it with each input by name, and it gives each output by name. Its `why_not`
+        says which of the GPU, channels-last layers and CUDA graphs it runs without, and why.
+
+    Raises:
+        PluginError: If the file cannot be loaded, or `device` names a GPU that cannot be used.
     """
     return OnnxModel(path, device, max_graphs, tf32)

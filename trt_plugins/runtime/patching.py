@@ -36,7 +36,7 @@ def _with_our_ops(initialise: Callable[..., None]) -> Callable[..., None]:
 
 
 class Patch:
-    """In force from its creation until `undo`, or the end of its `with` block."""
+    """What `patch_onnxruntime` returns. It is in force until `undo`, or the end of its `with` block."""
 
     def __init__(self) -> None:
         # The class is changed, not its name, since tools import that name before we could rebind it.
@@ -50,7 +50,7 @@ class Patch:
             _patches.append(self)
 
     def undo(self) -> None:
-        """ONNX Runtime is as it was once no other patch is in force. Open sessions keep our ops."""
+        """Ends this patch, and restores ONNX Runtime if it was the last. Open sessions keep our ops."""
         with _lock:
             if self in _patches:
                 _patches.remove(self)

@@ -29,10 +29,10 @@ def ort_session(
     providers: Sequence[Provider] | None = None,
     options: Any = None,
 ) -> Any:
-    """An `onnxruntime.InferenceSession` of a file, or of a serialized model.
+    """Opens an ordinary ONNX Runtime session that knows our ops.
 
-    It warns if a GPU provider was asked for and not obtained, and raises a PluginError if one of our
-    nodes has an unknown attribute.
+    Use it where code needs the session itself. `load_onnx` also chooses the fastest settings. It warns
+    if a GPU provider was asked for and not obtained.
 
     Args:
         path: The ONNX file, or its bytes.
@@ -41,7 +41,10 @@ def ort_session(
         options: An `onnxruntime.SessionOptions`, to which our library is added unless it is there.
 
     Returns:
-        An ordinary session.
+        An `onnxruntime.InferenceSession`.
+
+    Raises:
+        PluginError: If one of our nodes has an unknown attribute.
     """
     # ONNX Runtime shows our library only the attributes that it asks for by name.
     validation.check_attribute_names(skimming.nodes_only(path))
