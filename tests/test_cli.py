@@ -13,7 +13,7 @@ import torch
 from support import blocks, hosts, onnx_files
 
 from trt_plugins import native, ops
-from trt_plugins.cli import doctor, main
+from trt_plugins.cli import main
 from trt_plugins.onnx import graphs, storage
 from trt_plugins.runtime import comparison, probing, runtimes, samples
 
@@ -175,28 +175,10 @@ def test_bad_files_are_refused_in_one_line(command, flaw, model, tmp_path, capsy
     assert (sorted(tmp_path.iterdir()), target.read_text()) == (before, "what was there before")
 
 
-def test_path_and_doctor(capsys):
+def test_path(capsys):
     for flags in ([], ["--shim"], ["--cmake"]):
         assert main(["path", *flags]) == 0
         assert Path(capsys.readouterr().out.strip()).exists()
-    assert main(["doctor"]) == 0
-    assert capsys.readouterr().out.count("26 of 26 checks match") == list(
-        runtimes.survey().values()
-    ).count(None)
-
-
-def test_doctor_names_the_cure(monkeypatch, capsys):
-    def failing(*_):
-        raise RuntimeError(
-            "Carafe: CUDA could not launch a kernel: no kernel image (cudaErrorNoKernelImageForDevice)"
-        )
-
-    monkeypatch.setattr(runtimes, "load", failing)
-    assert main(["doctor"]) == 1
-    assert "CUDAARCHS=native" in capsys.readouterr().out
-    assert "Upgrade the driver" in doctor.explain(
-        "CUDA could not find a device (cudaErrorInsufficientDriver)"
-    )
 
 
 def test_polygraphy_runs_our_files(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trt_plugins import native
-from trt_plugins.onnx import graphs, storage
+from trt_plugins.onnx import graphs, layout, storage
+from trt_plugins.onnx.report import Report
 from trt_plugins.runtime import runtimes
 from trt_plugins.runtime.runtimes import Arrays
 
@@ -106,30 +108,63 @@ def difference(name: str, actual: np.ndarray, expected: np.ndarray, tolerance: f
     )
 
 
-def plain_results(node: ir.Node, values: Arrays) -> Arrays:
+def node_tolerance(arrays: Iterable[np.ndarray], uses_tf32: bool) -> float:
+    """For one node on these inputs. TF32 has the precision of float16."""
+    names = [x.dtype.name for x in arrays] + ["float16"] * uses_tf32
+    return max(TOLERANCES[name].node for name in names if name in TOLERANCES)
+
+
+def run_plain(node: native.Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
     """By the op's plain CPU kernel, which no runtime takes where a tuned one applies."""
-    arrays = [np.ascontiguousarray(values[graphs.name_of(x)]) for x in graphs.inputs_of(node)]
+    arrays = list(map(np.ascontiguousarray, arrays))
     types = [native.TensorType(x.dtype.name, x.shape) for x in arrays]
-    plan = native.Plan(
-        native.Node(node.op_type, graphs.attributes_of(node)), types, cuda=False, kernel="plain"
-    )
+    plan = native.Plan(node, types, cuda=False, kernel="plain")
     outputs = [np.empty(shape, dtype) for dtype, shape in plan.outputs]
     plan.run([x.ctypes.data for x in arrays + outputs], threads=os.cpu_count() or 1)
+    return outputs
+
+
+def plain_results(node: ir.Node, values: Arrays) -> Arrays:
+    """`run_plain` of a graph's node, with its inputs and outputs by name."""
+    arrays = [values[graphs.name_of(x)] for x in graphs.inputs_of(node)]
+    outputs = run_plain(native.Node(node.op_type, graphs.attributes_of(node)), arrays)
     return dict(zip(map(graphs.name_of, node.outputs), outputs, strict=True))
 
 
-def compare_node(runtime: str, node: ir.Node, values: Arrays, expected: Arrays) -> Difference:
-    """Runs the node alone, and gives its worst output."""
+def _carry_bfloat16_as_float32(graph: ir.Graph) -> None:
+    """Casts a graph's inputs and outputs, since a session's `run` cannot take or give bfloat16."""
+    narrow, wide = ir.DataType.BFLOAT16, ir.DataType.FLOAT
+    for x in (x for x in graph.inputs if x.dtype == narrow):
+        uses, cast = list(x.uses()), ir.node("Cast", [x], {"to": narrow})
+        graph.insert_before(graph[0], cast)
+        for user, position in uses:
+            user.replace_input_with(position, cast.outputs[0])
+        x.type = ir.TensorType(wide)
+    for at, y in enumerate(graph.outputs):
+        if y.dtype == narrow:
+            name, y.name = y.name, f"{y.name}_bfloat16"
+            widened = ir.Value(name=name, type=ir.TensorType(wide), shape=y.shape)
+            graph.append(ir.node("Cast", [y], {"to": wide}, outputs=[widened]))
+            graph.outputs[at] = widened
+
+
+def compare_node(
+    runtime: str, node: ir.Node, values: Arrays, expected: Arrays, channels_last: bool = False
+) -> Difference:
+    """Runs the node alone, or its channels-last form between Transposes, and gives its worst output."""
     feed = {name: values[name] for name in map(graphs.name_of, graphs.inputs_of(node))}
+    uses_tf32 = bool(graphs.attributes_of(node).get("allow_tf32")) and runtime != runtimes.ORT_CPU
+    tolerance = node_tolerance(feed.values(), uses_tf32)
     model = graphs.single_node_model(
         node, {name: native.TensorType(x.dtype.name, x.shape) for name, x in feed.items()}
     )
+    if channels_last:
+        layout.to_channels_last(model, Report(""))
+    _carry_bfloat16_as_float32(model.graph)
+    feed |= {name: x.astype("float32") for name, x in feed.items() if x.dtype.name == "bfloat16"}
     with tempfile.TemporaryDirectory() as folder:
         storage.write_model(model, path := Path(folder, "node.onnx"))
         actual = runtimes.load(runtime, path, feed).run()
-    rounded = graphs.attributes_of(node).get("allow_tf32") and runtime != runtimes.ORT_CPU
-    names = [x.dtype.name for x in feed.values()] + ["float16"] * bool(rounded)
-    tolerance = max(TOLERANCES[name].node for name in names if name in TOLERANCES)
     differences = [
         difference(graphs.label(node), actual[name], expected[name], tolerance) for name in actual
     ]

@@ -1,4 +1,4 @@
-"""The few calls of NVIDIA's driver that `load_onnx` needs, so that it works without PyTorch."""
+"""The few calls of NVIDIA's driver that `load_onnx` and `doctor` need, so that they work without PyTorch."""
 
 import contextlib
 import ctypes
@@ -74,6 +74,16 @@ def on_device(index: int) -> Iterator[None]:
         yield
     finally:
         _create("cuCtxPopCurrent_v2")
+
+
+@contextlib.contextmanager
+def allocated(size: int) -> Iterator[int]:
+    """The address of that many bytes on the device."""
+    address = _create("cuMemAlloc_v2", max(size, 1))
+    try:
+        yield address
+    finally:
+        _call("cuMemFree_v2", address)
 
 
 def create_stream() -> int:

@@ -41,12 +41,17 @@ def _has_tensorrt_libraries() -> bool:
     return True
 
 
+def why_no_gpu() -> str | None:
+    """None if our CUDA kernels have a GPU to run on."""
+    if isinstance(gpu := find_gpu(), str):
+        return gpu
+    return None if native.has_cuda() else "this library was built without CUDA"
+
+
 def why_missing(runtime: str) -> str | None:
     """None if the runtime is present."""
-    if runtime != ORT_CPU and isinstance(gpu := find_gpu(), str):
-        return gpu
-    if runtime != ORT_CPU and not native.has_cuda():
-        return "this library was built without CUDA"
+    if runtime != ORT_CPU and (reason := why_no_gpu()):
+        return reason
     if runtime == ENGINE:
         return (
             None
