@@ -43,6 +43,18 @@ def with_gradients(model, inputs):
     return [*outputs, *torch.autograd.grad(loss, list(model.parameters()))]
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_volume_pyramid_holds_the_products_with_each_level(layout, dtype, device):
+    maps = torch.randn(2, 5, 4, 6, device=device), torch.randn(2, 5, 9, 15, device=device)
+    a, b = (x.to(dtype).contiguous(memory_format=layout).requires_grad_() for x in maps)
+    levels = [nn.functional.avg_pool2d(b.double(), size) for size in (1, 2, 4)]
+    expected = [torch.einsum("nchw,ncyx->nhwyx", a.double(), x) / 5**0.5 for x in levels]
+    actual = trt_plugins.ops.volume_pyramid(a, b, 3)
+    assert_matches(actual, expected, dtype)
+    gradients = [torch.autograd.grad(x[2].square().sum(), (a, b)) for x in (actual, expected)]
+    assert_matches(*gradients, dtype)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("lookup", "nodes"), [("volume", STORED), ("on_demand", ON_DEMAND)])
 def test_either_form_trains(lookup, nodes, compiled, device):

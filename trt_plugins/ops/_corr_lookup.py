@@ -63,9 +63,12 @@ def corr_pyramid(
     return levels
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
 def _halved(x: Tensor, along_x: bool) -> Tensor:
-    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    if not along_x or is_traced or not x.is_cuda or x.shape[3] < 2:
+    if not along_x or is_traced() or not x.is_cuda or x.shape[3] < 2:
         return functional.avg_pool2d(x, (1 if along_x else 2, 2))
     # PyTorch's pooling kernel is slow for so small a window.
     return torch.add(x[..., :-1:2] * 0.5, x[..., 1::2], alpha=0.5)

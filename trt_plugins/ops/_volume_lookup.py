@@ -5,8 +5,9 @@ from torch import Tensor
 
 from trt_plugins.errors import PluginError
 from trt_plugins.ops._arguments import Ints, as_coordinates, per_axis
-from trt_plugins.ops._corr_lookup import corr_pyramid
+from trt_plugins.ops._corr_lookup import corr_pyramid, is_traced
 from trt_plugins.ops._operator import Operator, Saved
+from trt_plugins.ops._pool import avg_pool
 
 
 def _gradient(saved: Saved, grad: Tensor) -> list[Tensor | None]:
@@ -31,7 +32,7 @@ _OF_LEVEL = Operator("VolumeLookupLevelGradient")
 def volume_pyramid(
     fmap1: Tensor, fmap2: Tensor, num_levels: int = 4, *, along_x: bool = False
 ) -> list[Tensor]:
-    """RAFT's all-pairs volumes, each one matrix product of `fmap1` with a level of `corr_pyramid`.
+    """RAFT's all-pairs volumes: the products of `fmap1` with each level of `corr_pyramid`.
 
     Args:
         fmap1: `[N, C, H, W]`, in either layout.
@@ -43,6 +44,14 @@ def volume_pyramid(
         For `volume_lookup`, one `[N, H, W, Hl, Wl]` per level, or `[N, H, W, 1, Wl]` with `along_x`.
         The products are divided by the root of C.
     """
+    # Without tensor cores, averaging a volume is faster than another product. A traced graph keeps
+    # the products, since its runtime usually has TF32.
+    if fmap1.dtype == torch.float32 and not along_x and not is_traced():
+        volumes = all_pairs(fmap1, [fmap2], along_x)
+        for _ in range(num_levels - 1):
+            halved = avg_pool(volumes[-1].flatten(1, 2), 2, memory_format=torch.preserve_format)
+            volumes.append(halved.unflatten(1, fmap1.shape[2:]))
+        return volumes
     levels = corr_pyramid(fmap2, num_levels, along_x=along_x, memory_format=torch.preserve_format)
     return all_pairs(fmap1, levels, along_x)
 
