@@ -1,0 +1,1 @@
+"""The parts of examples/serve.py. Start reading at command.py."""
