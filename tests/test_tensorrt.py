@@ -1,6 +1,7 @@
 """With NVIDIA's own libraries: the lean runtimes anywhere, and the builder where it is installed."""
 
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from support import graph_calls
 
 import trt_plugins
 from trt_plugins import PluginError, native
@@ -32,16 +34,32 @@ def lean(request):
     pytest.skip(f"needs the lean runtime {request.param}, which `make test` installs")
 
 
-@pytest.mark.parametrize("check", ["load_library", "shim", "reverse"])
-def test_in_lean_runtime(lean, check):
+def run_in_lean_runtime(lean, check, given=None):
     path = os.pathsep.join(map(str, (lean.parents[1], ROOT, ROOT / "tests")))
     done = subprocess.run(
         [sys.executable, "-m", "support.in_lean_runtime", check],
         env={**os.environ, "PYTHONPATH": path},
+        input=json.dumps(given),
         capture_output=True,
         text=True,
     )
     assert (done.returncode, done.stdout) == (0, "passed\n"), done.stderr
+
+
+@pytest.mark.parametrize("check", ["load_library", "shim", "reverse"])
+def test_in_lean_runtime(lean, check):
+    run_in_lean_runtime(lean, check)
+
+
+def test_plugins_of_torch_tensorrts_converters(lean):
+    found = [node for name in graph_calls.NAMES for node in graph_calls.our_nodes(name)]
+    layers = [
+        (call.op.name, call.attributes, len(call.inputs), call.output_count, "1")
+        for call in map(graph_calls.call_of, found)
+    ]
+    layers.append(("Deconv", {"negative_slope": 0.5}, 2, 1, "2"))
+    layers.append(("Carafe", {"kernel_size": 3}, 3, 1, "2"))
+    run_in_lean_runtime(lean, "created_without_the_parser", layers)
 
 
 def test_cpp_example_registers_through_the_cmake_package(lean, tmp_path, capsys):

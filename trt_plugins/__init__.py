@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trt_plugins import capture, compat, nn, ops
     from trt_plugins.capture import accelerate
     from trt_plugins.detection.families import detector
+    from trt_plugins.exporting.torch_trt import register_torch_tensorrt
     from trt_plugins.onnx.convert import convert
     from trt_plugins.onnx.export import export
     from trt_plugins.runtime.engine import build_engine, load_engine
@@ -37,6 +38,7 @@ __all__ = [
     "ops",
     "ort_session",
     "patch_onnxruntime",
+    "register_torch_tensorrt",
 ]
 
 _TORCH_MODULES = ("capture", "compat", "nn", "ops")
@@ -50,13 +52,14 @@ _FUNCTIONS = {
     "load_onnx": "runtime.onnx_model",
     "ort_session": "runtime.session",
     "patch_onnxruntime": "runtime.patching",
+    "register_torch_tensorrt": "exporting.torch_trt",
 }
 
 
 def __getattr__(name: str) -> Any:
     from trt_plugins.errors import import_extra
 
-    if name in (*_TORCH_MODULES, "accelerate", "detector", "export"):
+    if name in (*_TORCH_MODULES, "accelerate", "detector", "export", "register_torch_tensorrt"):
         import_extra("torch")
     if name in _TORCH_MODULES:
         return importlib.import_module(f"{__name__}.{name}")

@@ -1,6 +1,7 @@
 """Checks that run inside a process with one of NVIDIA's lean runtimes: python -m ... CHECK"""
 
 import ctypes
+import json
 import sys
 
 import numpy as np
@@ -12,7 +13,7 @@ import tensorrt_lean_bindings as trt
 from support import tensorrt_host
 from trt_plugins import native
 from trt_plugins.onnx import graphs
-from trt_plugins.runtime import engine, samples
+from trt_plugins.runtime import engine, plugin_creation, samples
 
 MAJOR = int(trt.__version__.split(".")[0])
 CAPABILITY = trt.PluginCapabilityType
@@ -101,6 +102,29 @@ def shim():
     assert native.library().trt_plugins_init_tensorrt() == 0
     engine.register_plugins(trt)
     drive_every_plugin()
+
+
+def created_without_the_parser():
+    """Each layer on the standard input becomes the plugin that the ONNX parser's fields give."""
+    engine.register_plugins(trt)
+    layers = json.load(sys.stdin)
+    assert layers
+    for op, attributes, input_count, output_count, version in layers:
+        plugin = plugin_creation.create_plugin(trt, op, attributes, input_count)
+        parsed = (
+            trt.get_plugin_registry()
+            .get_creator(op, version, native.DOMAIN)
+            .create_plugin(
+                "layer",
+                trt.PluginFieldCollection([field(*entry) for entry in attributes.items()]),
+                trt.TensorRTPhase.BUILD,
+            )
+        )
+        ours, theirs = (x.get_capability_interface(CAPABILITY.BUILD) for x in (plugin, parsed))
+        # This text lists every attribute's value.
+        assert ours.metadata_string == theirs.metadata_string
+        assert ours.num_outputs == output_count
+        assert plugin.get_capability_interface(CAPABILITY.CORE).plugin_version == version
 
 
 def reverse():
