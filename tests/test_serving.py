@@ -23,7 +23,7 @@ def saved(folder, text):
 
 def batch_sizes(path):
     signature = model_file.read_signature(path)
-    sizes = batching.sizes_from_shapes(signature, max_batch=8, trusted=False)
+    sizes = batching.sizes_from_shapes(signature, max_batch=8)
     batching.check_rows_are_independent(model_file.load(path, None, 0), signature, sizes)
     return sizes
 
@@ -32,7 +32,8 @@ def batch_sizes(path):
     ("text", "least", "most"),
     [
         ("(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Softmax <axis = 1> (x) }", 1, 8),
-        ("(float16[N] a, float16[N] b) => (float16[M] y) { y = Add(a, b) }", 1, 8),
+        ("(float16[N] a, float16[M] b) => (float16[K] y) { y = Add(a, b) }", 1, 8),
+        ("(int64[N] x) => (int64[N] y) { y = Neg(x) }", 1, 8),
         ("(uint8[4, 5] x) => (float[4, 5] y) { y = Cast <to = 1> (x) }", 4, 4),
         (
             "(float[N, W] x) => (float[N] y) <int64 at = {200}> { y = Gather <axis = 1> (x, at) }",
@@ -52,12 +53,26 @@ def test_batched(text, least, most, tmp_path):
         ("(float[N, 3] x, float k) => (float[N, 3] y) { y = Mul(x, k) }", "'k' is a scalar"),
         (
             f"(float[N, 2, 8, 8] x, float[K, 5] boxes) => (float[K, 2, 2, 2] y) {{ {ROI_POOL} }}",
-            "'x' and 'boxes' have different first axes",
+            "the boxes in 'boxes' name their images",
         ),
         (
-            f"(float[N, 2, 8, 8] x, float[N, 5] boxes) => (float[N, 2, 2, 2] y) {{ {ROI_POOL} }}",
+            """(float[N, 2, 8, 8] x, float[K, 5] scaled) => (float[K, 2, 2, 2] y) {
+                boxes = Abs(scaled)
+                y = trt_plugins.RoiPyramid <pooled_shape = [2, 2], spatial_scales = [1.0]> (boxes, x)
+            }""",
             "'y' depended on the rest",
         ),
+        (
+            """(float[N, 2, 8, 8] x, float[K, 4] boxes, int64[K] image) => (float[K, 2, 1, 1] y) {
+                y = RoiAlign(x, boxes, image)
+            }""",
+            "trial",
+        ),
+        (
+            "(float[N, 3] x, float[3] k) => (float[N, 3] y) { y = Mul(x, k) }",
+            "different first axes",
+        ),
+        ("(float[N, 3] x) => (float[N, 3] y) { y = Floor(x) }", "the same for every request"),
         ("(float[N, 3] x) => (float[3, N] y) { y = Transpose(x) }", "output 'y' is not the batch"),
         ("(float[N, 3] x) => (float[M, 3] y) { y = Concat <axis = 0> (x, x) }", "a batch of 1"),
         ("(float[N, 3] x) => (float[N, 3] y) { y = Softmax <axis = 0> (x) }", "depended on"),
@@ -66,7 +81,10 @@ def test_batched(text, least, most, tmp_path):
             "(float[N, 9000] x) => (float[N, 9000] y) { m = ReduceMean(x) y = Sub(x, m) }",
             "depended on",
         ),
-        ("(float[N, 3] x) => (float[N, 3] y) { n = Neg(x) y = Sqrt(n) }", "no finite value"),
+        (
+            "(float[N, 3] x) => (float[N, 3] y) { n = Neg(x) y = Sqrt(n) }",
+            "the same for every request",
+        ),
         (
             "(float[N, W] x) => (float[N] y) <int64 at = {999}> { y = Gather <axis = 1> (x, at) }",
             "a trial on random inputs failed",
@@ -106,7 +124,7 @@ def test_one_call_serves_all_requests_and_fills_a_fixed_batch():
 def test_batches_stay_within_an_engines_range(max_batch, most):
     x = Tensor("x", "float32", (FreeSize(least=3, usual=4, most=6), 2))
     signature = Signature([x], [Tensor("y", "float32", (FreeSize(), 2))])
-    assert batching.sizes_from_shapes(signature, max_batch, trusted=False) == BatchSizes(3, most)
+    assert batching.sizes_from_shapes(signature, max_batch) == BatchSizes(3, most)
 
 
 @pytest.mark.gpu
@@ -116,6 +134,6 @@ def test_engine_with_a_profile(tmp_path):
     engine = tmp_path / "model.engine"
     trt_plugins.build_engine(source, engine, shapes={"x": [(2, 3, 4), (4, 3, 8), (6, 3, 16)]})
     assert model_file.read_signature(engine).inputs == [
-        Tensor("x", "float32", (FreeSize(None, 2, 4, 6), 3, FreeSize(None, 4, 8, 16)))
+        Tensor("x", "float32", (FreeSize(2, 4, 6), 3, FreeSize(4, 8, 16)))
     ]
     assert batch_sizes(engine) == BatchSizes(2, 6)

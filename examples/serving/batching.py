@@ -12,7 +12,7 @@ from trt_plugins import PluginError
 from trt_plugins.errors import first_line
 from trt_plugins.runtime import comparison
 
-from .model_file import FreeSize, Signature, Tensor
+from .model_file import Signature, Tensor
 
 Arrays = dict[str, np.ndarray]
 Model = Callable[[Arrays], Arrays]
@@ -52,10 +52,10 @@ def run_together(model: Model, requests: Sequence[Arrays], least_rows: int) -> l
     ]
 
 
-def sizes_from_shapes(signature: Signature, max_batch: int, trusted: bool) -> BatchSizes:
+def sizes_from_shapes(signature: Signature, max_batch: int) -> BatchSizes:
     """Raises CannotBatch unless every first axis can be the batch.
 
-    If the model is `trusted`, free axes of different names are taken to be the same.
+    The names of free axes are ignored: exporters give one batch a name for each input.
     """
     for tensor in [*signature.inputs, *signature.outputs]:
         if not tensor.shape:
@@ -63,9 +63,9 @@ def sizes_from_shapes(signature: Signature, max_batch: int, trusted: bool) -> Ba
     first = signature.inputs[0]
     batch = first.shape[0]
     for tensor in signature.inputs:
-        axis = tensor.shape[0]
-        both_free = isinstance(axis, FreeSize) and isinstance(batch, FreeSize)
-        if axis != batch and not (trusted and both_free):
+        if tensor.names_images:
+            raise CannotBatch(f"the boxes in '{tensor.name}' name their images by number")
+        if tensor.shape[0] != batch:
             raise CannotBatch(f"'{first.name}' and '{tensor.name}' have different first axes")
     for tensor in signature.outputs:
         if isinstance(tensor.shape[0], int) and tensor.shape[0] != batch:
@@ -91,10 +91,13 @@ def check_rows_are_independent(model: Model, signature: Signature, sizes: BatchS
         raise CannotBatch(f"a trial batch failed: {first_line(error)}") from None
     for actual, expected in zip(together, alone, strict=True):
         for name, y in expected.items():
-            if not comparison.has_values(y):
-                raise CannotBatch(f"in a trial, output '{name}' had no finite value to compare")
             if not comparison.difference(name, actual[name], y, _TRIAL_TOLERANCE).passed:
                 raise CannotBatch(f"in a trial, output '{name}' depended on the rest of the batch")
+    # Equal answers would also agree if they were mixed up. Labels and counts are often equal.
+    floats = [name for name, y in alone[0].items() if y.dtype.kind == "f"]
+    for name in floats or alone[0]:
+        if all(np.array_equal(one[name], alone[0][name], equal_nan=True) for one in alone):
+            raise CannotBatch(f"a trial showed nothing: '{name}' was the same for every request")
 
 
 def _trial_requests(
@@ -103,7 +106,7 @@ def _trial_requests(
     """Requests of one row, and the answer that each gets alone."""
     rng = np.random.default_rng(0)
     # Noise of one strength has the same mean in every row, which would hide a mean over the batch.
-    strengths = (1.0, 0.25, 0.5)[: sizes.most]
+    strengths = (1.0, 0.1, 0.5)[: sizes.most]
     for free_size in _TRIAL_SIZES:
         requests = [
             {x.name: _random_row(x, free_size, strength, rng) for x in signature.inputs}
@@ -124,10 +127,13 @@ def _random_row(
     sizes = [
         size if isinstance(size, int) else size.usual or free_size for size in tensor.shape[1:]
     ]
-    noise = strength * rng.random((1, *sizes))
+    noise = rng.random((1, *sizes))
     if tensor.dtype == "uint8":
-        noise = 255 * noise
-    elif not tensor.dtype.startswith("float"):
+        return (255 * strength * noise).astype(tensor.dtype)
+    if not tensor.dtype.startswith("float"):
         # As indices, 0 and 1 are the likeliest to be valid.
-        noise = noise.round()
-    return noise.astype(tensor.dtype)
+        return (noise > strength).astype(tensor.dtype)
+    if sizes[-1:] in ([4], [5]):
+        # These may be boxes, which hold nothing unless their corners are in order.
+        noise.sort()
+    return (strength * noise).astype(tensor.dtype)

@@ -66,12 +66,11 @@ def _batch_sizes(
     model: batching.Model, signature: Signature, options: argparse.Namespace
 ) -> BatchSizes | None:
     """None if requests must run one at a time. Prints the decision."""
-    trusted = options.batching == "always" or signature.is_detector
     try:
         if options.batching == "never":
             raise CannotBatch("--batching is never")
-        sizes = batching.sizes_from_shapes(signature, options.max_batch, trusted)
-        if not trusted:
+        sizes = batching.sizes_from_shapes(signature, options.max_batch)
+        if options.batching == "auto" and not signature.is_detector:
             batching.check_rows_are_independent(model, signature, sizes)
     except CannotBatch as reason:
         if options.batching == "always":

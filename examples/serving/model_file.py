@@ -13,6 +13,7 @@ from trt_plugins.detection.description import METADATA_KEY
 from trt_plugins.errors import import_extra
 from trt_plugins.onnx import graphs, inference, storage
 from trt_plugins.runtime.engine import Engine, register_plugins
+from trt_plugins.runtime.inputs import special_use
 from trt_plugins.runtime.onnx_model import OnnxModel
 
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
@@ -29,7 +30,6 @@ TRITON_TYPES = {
 class FreeSize:
     """An axis whose size the caller chooses. Only an engine knows its range."""
 
-    name: str | None = None
     least: int = 1
     usual: int | None = None
     most: int | None = None
@@ -40,6 +40,8 @@ class Tensor:
     name: str
     dtype: str
     shape: tuple[int | FreeSize, ...]
+    #: Whether it holds boxes whose first field is the number of an image in the batch.
+    names_images: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in TRITON_TYPES:
@@ -96,11 +98,9 @@ def _of_onnx_file(path: Path) -> Signature:
 def _onnx_tensor(value: ir.Value) -> Tensor:
     if not isinstance(value.type, ir.TensorType) or value.shape is None:
         raise PluginError(f"'{value.name}' is not a tensor of a known rank, which Triton needs")
-    shape = tuple(
-        FreeSize(getattr(axis, "value", None)) if size is None else size
-        for axis, size in zip(value.shape, graphs.sizes_of(value), strict=True)
-    )
-    return Tensor(graphs.name_of(value), value.type.dtype.numpy().name, shape)
+    shape = tuple(FreeSize() if size is None else size for size in graphs.sizes_of(value))
+    names_images = shape[-1:] == (5,) and special_use(value) is not None
+    return Tensor(graphs.name_of(value), value.type.dtype.numpy().name, shape, names_images)
 
 
 def _of_engine(path: Path) -> Signature:
@@ -118,7 +118,7 @@ def _of_engine(path: Path) -> Signature:
             # The first profile is the one that `load_engine` runs.
             ranges = zip(*engine.get_tensor_profile_shape(name, 0), strict=True)
             shape = [
-                most if least == most else FreeSize(None, least, usual, most)
+                most if least == most else FreeSize(least, usual, most)
                 for least, usual, most in ranges
             ]
         engine_type = engine.get_tensor_dtype(name)
