@@ -160,6 +160,24 @@ def test_alternate_block_with_another_scale_is_refused(exported, module):
         exported(lambda a, b, at: raft.AlternateCorrBlock(a, b)(at), *lookup_inputs())
 
 
+def test_raft_stereos_unfinished_block_is_not_taken_for_rafts(exported):
+    class AlternateCorrBlock:
+        def __init__(self, fmap1, fmap2, num_levels=2, radius=1):
+            raise NotImplementedError
+
+        def __call__(self, coords):
+            return self.pyramid
+
+    def search(a, b, coords):
+        return AlternateCorrBlock(a, b)(coords)
+
+    reason = "AlternateCorrBlock: its __init__ raises NotImplementedError"
+    with pytest.raises(PluginError, match=reason):
+        exported(search, *lookup_inputs())
+    with pytest.warns(UserWarning, match=reason), pytest.raises(NotImplementedError):
+        trt_plugins.accelerate(hosts.Function(search))(*lookup_inputs())
+
+
 class CorrBlockFast1D:
     def __init__(self, fmap1, fmap2, num_levels=2, radius=2):
         self.radius, self.volumes = radius, []

@@ -260,6 +260,8 @@ class Capture:
             )
             if types is not None and self._takes_ours(types):
                 return _with_types(preferring(self.memory_format, pending.ours, *given[1:]), types)
+        if pending.failure is not None:
+            raise pending.failure
         if not pending.has_run:
             two_steps.catch_up(block, pending)
         return target.function.original(*args, **kwargs)
@@ -272,6 +274,7 @@ def _run_first_step(pending: Pending, step: Callable[[], Any]) -> None:
     except Exception as error:
         if not extensions.cannot_run_here(error):
             raise
+        pending.failure = error
 
 
 def _needs_originals() -> bool:

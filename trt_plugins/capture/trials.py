@@ -140,11 +140,23 @@ class _Trial:
         target, count = self._case.target, self._case.setup_count + 1
         with self._running(self.watch, is_ours=False) as given:
             if target.setup is not None:
-                # Only what it assigns by name is watched for reads while this step is put off.
-                noticed = None if self.block is None else two_steps.stored_names(target)
-                self._run_step(target.setup, given[:count], noticed)
+                self._run_first_step(target.setup, given[:count])
                 given = [given[0], *given[count:]]
             return self._run_step(target.function, given, may_store=())
+
+    def _run_first_step(self, step: Function, given: list[Any]) -> None:
+        target = self._case.target
+        # Only what it assigns by name is watched for reads while this step is put off.
+        noticed = None if self.block is None else two_steps.stored_names(target)
+        try:
+            self._run_step(step, given, noticed)
+        except NotImplementedError as error:
+            if not (watching.is_deliberate(error) and cannot_run_here(error)):
+                raise
+            # RAFT-Stereo has such a block, with the name of RAFT's, though it is to search one row.
+            raise _Refused(
+                f"its {target.setup_name} raises NotImplementedError, so nothing shows what it computes"
+            ) from None
 
     def _run_step(self, step: Function, given: list[Any], may_store: tuple[str, ...] | None) -> Any:
         """With `may_store` None, it may store anything."""

@@ -30,6 +30,8 @@ class Pending:
         self.arguments = arguments
         self.ours = ours
         self.has_run = False
+        #: What stopped the first step, if it has run and lacked an extension or a GPU.
+        self.failure: Exception | None = None
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast = autocast_for(arguments)
 
