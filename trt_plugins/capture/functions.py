@@ -23,7 +23,6 @@ from trt_plugins.ops._operator import is_transformed
 
 _FEATURE_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _AXES = (1, 2, 3)
-_MOST_KINDS_OF_CALL = 256
 MAX_POOLS = {getattr(functional, f"max_pool{axes}d_with_indices"): axes for axes in _AXES}
 # `torch.compile` shows these instead, which give indices only if asked.
 _PLAIN_MAX_POOLS = {getattr(functional, f"max_pool{axes}d"): axes for axes in _AXES}
@@ -127,7 +126,7 @@ class Functions(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return preferring(self.capture.memory_format, ours, *args, **kwargs)
         if not self._is_traced():
-            self._let_original_object(op, original, args, kwargs)
+            self.capture.prechecks.run(op, original, args, kwargs)
         name = getattr(original, "_qualified_op_name", f"torch::{original.__name__}")
         try:
             result = preferring(self.capture.memory_format, ours, *args, **kwargs)
@@ -138,21 +137,6 @@ class Functions(TorchFunctionMode):
             verdict = Verdict(True, "known by identity", (op,))
         self.capture.ledger.add(name.replace("::", "."), verdict)
         return result
-
-    def _let_original_object(
-        self, op: str, original: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> None:
-        """Ours take calls that PyTorch refuses, so each new kind of call goes to PyTorch first."""
-        values = [*args, *kwargs.values()]
-        kind = op, *(x.shape if isinstance(x, Tensor) else repr(x) for x in values)
-        if kind in self.capture.accepted or len(self.capture.accepted) >= _MOST_KINDS_OF_CALL:
-            return
-        accepted, self.capture.accepted = self.capture.accepted, frozenset()
-        with torch.no_grad(), torch._C.DisableTorchFunction():
-            original(*args, **kwargs)
-        # Whether indices fit an unpooling depends on the size of the map that was pooled.
-        stale = {other for other in accepted if op == "PoolND" and other[0] == "UnpoolND"}
-        self.capture.accepted = accepted - stale | {kind}
 
     def _applies(self, x: Tensor) -> bool:
         if x.dtype not in _FEATURE_TYPES or x.device.type not in ("cpu", "cuda"):

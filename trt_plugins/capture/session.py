@@ -13,6 +13,7 @@ from trt_plugins.capture import arguments, extensions, lookups, samples, trials,
 from trt_plugins.capture.arguments import Description, Undescribable
 from trt_plugins.capture.discovery import Target
 from trt_plugins.capture.ledger import Ledger
+from trt_plugins.capture.prechecks import Prechecks
 from trt_plugins.capture.rules import Rule
 from trt_plugins.capture.trials import Verdict
 from trt_plugins.capture.two_steps import Pending
@@ -88,8 +89,7 @@ class Capture:
         self.is_reference = False
         self.ledger = Ledger(warns=not exporting)
         self._verdicts: dict[str, dict[Description, Verdict]] = collections.defaultdict(dict)
-        #: The kinds of call of its own functions that PyTorch has been seen to accept.
-        self.accepted: frozenset[tuple[Any, ...]] = frozenset()
+        self.prechecks = Prechecks()
         self.id = _id_of(self)
         make_known(self)
 
