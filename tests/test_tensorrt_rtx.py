@@ -13,6 +13,7 @@ import trt_plugins
 from models import networks
 from trt_plugins import native
 from trt_plugins.onnx import graphs, storage
+from trt_plugins.onnx.half import BFLOAT16_OPSET
 from trt_plugins.onnx.report import Report
 from trt_plugins.runtime import samples
 
@@ -21,7 +22,6 @@ pytestmark = pytest.mark.skipif(
 )
 # How many random calls of each case are built.
 CALLS = {torch.float32: 3, torch.float16: 1, torch.bfloat16: 1}
-BFLOAT16_OPSET = 22
 
 
 @pytest.fixture(scope="module")

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from trt_plugins import native
 from trt_plugins.onnx import graphs
 
 _RUN, _LARGEST_MULTIPLE = 8, 64
 # The axis of each layer's weight that runs over its input channels.
-_INPUT_AXES = {("", "Conv"): 1, ("", "ConvTranspose"): 0, ("trt_plugins", "Deconv"): 0}
+_INPUT_AXES = {("", "Conv"): 1, ("", "ConvTranspose"): 0, (native.DOMAIN, "Deconv"): 0}
 
 
 @dataclass
@@ -84,7 +85,7 @@ def pad_correlations(model: ir.Model) -> None:
     """Changes the model in place. Its types and shapes must have been inferred."""
     for node in list(filter(graphs.is_ours, model.graph.all_nodes())):
         given, result, readers = graphs.attributes_of(node), node.outputs[0], _Readers()
-        is_half = result.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+        is_half = result.dtype in graphs.HALF_TYPES
         is_plain = not given.get("channels_last") and given.get("channel_multiple", 1) == 1
         count = _channels(result) if node.op_type == "Correlation" else None
         if not (count and is_half and is_plain and _follow(result, count, readers)):

@@ -11,9 +11,8 @@ import onnx_ir as ir
 from trt_plugins.onnx import graphs, inference
 from trt_plugins.onnx.report import Report
 
-_RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
-# The range of `output_scale`. Its upper end is that of `negative_slope` too.
-_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-9, 1e9
+#: The range of `output_scale`. Its upper end is that of `negative_slope` too.
+SMALLEST_FACTOR, LARGEST_FACTOR = 1e-9, 1e9
 _DEFAULT_SLOPE, _DEFAULT_EPSILON = 0.01, 1e-5
 
 
@@ -22,7 +21,7 @@ def _slope_of(node: ir.Node) -> float | None:
     if not graphs.is_standard(node, "LeakyRelu"):
         return None
     slope = float(graphs.attributes_of(node).get("alpha", _DEFAULT_SLOPE))
-    return slope if 0 <= slope <= _LARGEST_FACTOR else None
+    return slope if 0 <= slope <= LARGEST_FACTOR else None
 
 
 def _keeps_top_left(node: ir.Node, value: ir.Value) -> bool:
@@ -93,11 +92,11 @@ def _correlation(node: ir.Node) -> list[ir.Node]:
             and target in (own_type, ir.DataType.FLOAT)
         ):
             current_type = ir.DataType(target)
-        elif not graphs.is_standard(user, *_RESHAPING):
+        elif not graphs.is_standard(user, *graphs.RESHAPING):
             break
         steps.append(user)
         value = user.outputs[0]
-        is_in_range = _SMALLEST_FACTOR <= scale <= _LARGEST_FACTOR and slope <= _LARGEST_FACTOR
+        is_in_range = SMALLEST_FACTOR <= scale <= LARGEST_FACTOR and slope <= LARGEST_FACTOR
         if current_type == own_type and is_in_range:
             taken, settings = list(steps), {"output_scale": scale, "negative_slope": slope}
     if not taken:
@@ -108,7 +107,7 @@ def _correlation(node: ir.Node) -> list[ir.Node]:
     ):
         for step in taken:
             step.outputs[0].type = node.outputs[0].type
-        taken = [step for step in taken if not graphs.is_standard(step, *_RESHAPING)]
+        taken = [step for step in taken if not graphs.is_standard(step, *graphs.RESHAPING)]
     for step in taken:
         (source,) = (x for x in graphs.inputs_of(step) if x.producer() in [node, *steps])
         graphs.bypass(step, source)

@@ -17,6 +17,24 @@ _NAMES_OF_NO_SIZE = (None, "", "?", "-1", "None")
 #: mmdeploy writes some of mmcv's operators in a domain of its own.
 MMCV_DOMAINS = ("mmcv", "mmdeploy")
 
+HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+#: The types in which the runtimes have our ops.
+FEATURE_TYPES = (ir.DataType.FLOAT, *HALF_TYPES)
+
+#: Standard operators that keep the elements in their order.
+RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+#: Those that hold subgraphs.
+CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
+#: Those that draw random numbers on every run.
+RANDOM = (
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+)
+
 
 def is_ours(node: ir.Node) -> bool:
     return node.domain == native.DOMAIN
@@ -137,6 +155,11 @@ def constant(value: ir.Value | None) -> np.ndarray | None:
     """As `constant_tensor`, but this reads the data."""
     tensor = constant_tensor(value)
     return None if tensor is None else tensor.numpy()
+
+
+def is_same_padded(attributes: Mapping[str, Any]) -> bool:
+    """Whether `auto_pad` is SAME_UPPER or SAME_LOWER."""
+    return str(attributes.get("auto_pad")).startswith("SAME")
 
 
 def top_k_count(node: ir.Node) -> int:
@@ -290,7 +313,7 @@ def drop_if_unused(value: ir.Value) -> None:
 
 
 def _is_plain(node: ir.Node) -> bool:
-    return node.domain == "" and not is_standard(node, "If", "Loop", "Scan", "SequenceMap")
+    return node.domain == "" and not is_standard(node, *CONTROL_FLOW)
 
 
 def tidy(model: ir.Model) -> None:

@@ -168,8 +168,9 @@ def _has_disputed_sizes(node: ir.Node) -> bool:
     if not graphs.is_standard(node, "ConvTranspose", *_POOLS):
         return False
     given = graphs.attributes_of(node)
-    is_same_padded = str(given.get("auto_pad")).startswith("SAME")
-    return bool(given.get("ceil_mode")) or (is_same_padded and "output_shape" not in given)
+    return bool(given.get("ceil_mode")) or (
+        graphs.is_same_padded(given) and "output_shape" not in given
+    )
 
 
 def _size_in_onnx_runtime(node: ir.Node, axis: int) -> int | None:
@@ -190,7 +191,7 @@ def _size_in_onnx_runtime(node: ir.Node, axis: int) -> int | None:
     span = (taps - 1) * setting("dilations", 1) + 1
     if node.op_type == "ConvTranspose":
         return min(size * stride, (size - 1) * stride + span + setting("output_padding", 0))
-    if str(given.get("auto_pad")).startswith("SAME"):
+    if graphs.is_same_padded(given):
         return math.ceil(size / stride) if span == taps else None
     # With ceil_mode, the last window is dropped if it would start in the padding.
     padding = sum(given.get("pads", [])[axis :: len(sizes)])

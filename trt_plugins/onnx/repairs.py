@@ -10,7 +10,7 @@ from trt_plugins import native
 from trt_plugins.onnx import graphs
 from trt_plugins.onnx.report import Report
 
-_FLOAT, _HALF_TYPES = ir.DataType.FLOAT, (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_FLOAT = ir.DataType.FLOAT
 
 
 def _cast(value: ir.Value, dtype: ir.DataType) -> ir.Node:
@@ -24,7 +24,7 @@ def _restore_input(node: ir.Node, position: int, name: str, report: Report) -> N
     maker = value.producer()
     is_cast = maker is not None and graphs.is_standard(maker, "Cast")
     dtype = graphs.attributes_of(maker)["to"] if maker and is_cast else value.dtype
-    if dtype not in _HALF_TYPES:
+    if dtype not in graphs.HALF_TYPES:
         return
     line = f"the {name} of {graphs.label(node)}, which another tool made {ir.DataType(dtype).name.lower()}"
     if maker and is_cast and graphs.inputs_of(maker)[0].dtype == _FLOAT:
@@ -41,7 +41,7 @@ def _restore_input(node: ir.Node, position: int, name: str, report: Report) -> N
 
 def _restore_output(node: ir.Node, value: ir.Value) -> None:
     """What follows expects half precision by now, so it gets a Cast."""
-    if (dtype := value.dtype) not in _HALF_TYPES or node.graph is None:
+    if (dtype := value.dtype) not in graphs.HALF_TYPES or node.graph is None:
         return
     rounding = _cast(value, dtype)
     rounded = rounding.outputs[0]

@@ -14,7 +14,6 @@ from trt_plugins.onnx.builder import END, Builder
 from trt_plugins.onnx.portable.roi import FIRST_OPSET_WITHOUT_KERNEL
 from trt_plugins.onnx.report import TENSORRT_LARGEST_TOP_K, Report
 
-_FEATURE_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.BFLOAT16)
 _CORNERS = {0: "top", 1: "bottom", 2: "left", 3: "right"}
 
 
@@ -125,10 +124,6 @@ def _multi_level_roi_align(site: Site) -> Sequence[ir.Value]:
     )
 
 
-def _is_same_padded(given: dict[str, Any]) -> bool:
-    return str(given.get("auto_pad")).startswith("SAME")
-
-
 def _max_pool(site: Site) -> Sequence[ir.Value]:
     given = graphs.attributes_of(site.node)
     if given.pop("storage_order", 0):
@@ -136,7 +131,7 @@ def _max_pool(site: Site) -> Sequence[ir.Value]:
     if given.get("ceil_mode") and given.get("auto_pad") == "VALID":
         raise Keep("ONNX and ONNX Runtime disagree on VALID padding with ceil_mode")
     dilations = given.get("dilations", [])
-    if _is_same_padded(given):
+    if graphs.is_same_padded(given):
         if max(dilations, default=1) > 1:
             raise Keep("ONNX and ONNX Runtime disagree on auto_pad with dilations")
         if any(map(int.__gt__, given.get("strides", []), given["kernel_shape"])):
@@ -167,6 +162,12 @@ def _is_refused(given: dict[str, Any]) -> bool:
     return any(map(int.__ge__, extra, given.get("strides", [1] * len(extra))))
 
 
+def _lacks_a_runtime(node: ir.Node) -> bool:
+    """Of a ConvTranspose. Neither TensorRT nor ONNX Runtime has one in bfloat16."""
+    is_bfloat16 = any(value.dtype == DataType.BFLOAT16 for value in graphs.inputs_of(node))
+    return is_bfloat16 or _is_refused(graphs.attributes_of(node))
+
+
 def _check_same_padding(given: dict[str, Any], kernel: Sequence[int | None]) -> None:
     """ONNX asks for the input's size times the stride. ONNX Runtime stops where the kernel does."""
     strides = given.get("strides", [])
@@ -188,14 +189,12 @@ def _conv_transpose(site: Site) -> Sequence[ir.Value]:
     kernel = given.get("kernel_shape") or weight_shape[2:]
     activation, site.absorbed = fusions.activation_after(node)
     neighbours = [*node.predecessors(), *[node, *site.absorbed][-1].successors()]
-    # Neither TensorRT nor ONNX Runtime has a bfloat16 ConvTranspose.
-    is_bfloat16 = any(value.dtype == DataType.BFLOAT16 for value in site.inputs)
     if reason := deconv_policy.why_kept(
         site.deconv,
         given.get("group", 1),
         weight_shape,
         given.get("strides", 1),
-        is_refused=is_bfloat16 or _is_refused(given),
+        is_refused=_lacks_a_runtime(node),
         is_quantised=any(
             other.op_type in ("QuantizeLinear", "DequantizeLinear") for other in neighbours
         ),
@@ -205,7 +204,7 @@ def _conv_transpose(site: Site) -> Sequence[ir.Value]:
         if not kernel:
             raise Keep("it has an output_shape, and the file does not give its kernel's rank")
         given["output_shape"], given["pads"] = given["output_shape"][-len(kernel) :], []
-    elif _is_same_padded(given) and not _is_refused(given):
+    elif graphs.is_same_padded(given) and not _is_refused(given):
         _check_same_padding(given, kernel)
     return site.plugin(
         "Deconv", site.inputs, activation=activation, allow_tf32=int(site.allow_tf32), **given
@@ -250,10 +249,7 @@ def cannot_run(node: ir.Node, opset: int) -> bool:
     """Whether a standard node must pass through ours to reach a form that the runtimes run."""
     if graphs.is_standard(node, "MaxRoiPool"):
         return opset >= FIRST_OPSET_WITHOUT_KERNEL
-    if not graphs.is_standard(node, "ConvTranspose"):
-        return False
-    is_bfloat16 = any(value.dtype == DataType.BFLOAT16 for value in graphs.inputs_of(node))
-    return is_bfloat16 or _is_refused(graphs.attributes_of(node))
+    return graphs.is_standard(node, "ConvTranspose") and _lacks_a_runtime(node)
 
 
 def _check_ports(site: Site) -> None:
@@ -267,7 +263,7 @@ def _check_ports(site: Site) -> None:
     # mmcv's nodes hide the types of all that follows them, and run nowhere as they are.
     if dtype is None and site.node.domain not in graphs.MMCV_DOMAINS:
         raise Keep("the file does not give its type")
-    if dtype is not None and dtype not in _FEATURE_TYPES:
+    if dtype is not None and dtype not in graphs.FEATURE_TYPES:
         raise Keep("its type is not float32, float16 or bfloat16")
 
 

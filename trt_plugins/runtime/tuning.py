@@ -9,16 +9,7 @@ import onnx_ir as ir
 from trt_plugins.onnx import graphs, inference, storage
 from trt_plugins.onnx.builder import Builder, Value
 
-_RANDOM = (
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 _SIZED_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
-_HALF_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # Where cuDNN's kernels with a fused bias lose, as measured on Hopper. A sum is one output's products.
 _CHANNEL_RUN, _SHORTEST_UNALIGNED_SUM = 8, 64
 _MOST_PIXELS, _SHORTEST_SUM_ON_FEW_PIXELS = 2048, 1800
@@ -33,7 +24,7 @@ def why_no_graphs(model: ir.Model) -> str | None:
     """What can be seen from the file. ONNX Runtime finds the rest, such as nodes on the CPU."""
     for node in graphs.every_node(model):
         may_drop = graphs.is_standard(node, "Dropout") and len(node.inputs) > 2
-        if may_drop or graphs.is_standard(node, *_RANDOM):
+        if may_drop or graphs.is_standard(node, *graphs.RANDOM):
             return f"{graphs.label(node)} would draw the same numbers on every call"
         if graphs.is_standard(node, *_SIZED_BY_DATA):
             return f"the shape that {graphs.label(node)} gives depends on the data"
@@ -50,7 +41,7 @@ def sample_in_float32(model: ir.Model) -> None:
     for node in [x for x in model.graph.all_nodes() if graphs.is_standard(x, "GridSample")]:
         builder = Builder(graphs.opset(model))
         x, grid = map(builder.value, graphs.inputs_of(node))
-        if x.type in _HALF_TYPES:
+        if x.type in graphs.HALF_TYPES:
             widened = (value.cast(ir.DataType.FLOAT) for value in (x, grid))
             samples = builder.op("GridSample", *widened, **graphs.attributes_of(node))
             _put_in_place_of(node, samples.cast(x.type))
@@ -70,7 +61,7 @@ def _is_slow_with_fused_bias(node: ir.Node) -> bool:
         [size or 0 for size in graphs.sizes_of(x)] for x in (operands[1], node.outputs[0])
     )
     is_dense = graphs.attributes_of(node).get("group", 1) == 1
-    if not is_dense or operands[1].dtype not in _HALF_TYPES or len(weight) < 3:
+    if not is_dense or operands[1].dtype not in graphs.HALF_TYPES or len(weight) < 3:
         return False
     channels, terms = weight[1], math.prod(weight[1:])
     pixels = math.prod(output[:1] + output[2:]) if output else 0

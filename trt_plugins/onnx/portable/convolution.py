@@ -1,3 +1,5 @@
+"""Convolution and transposed convolution."""
+
 from typing import Any
 
 from onnx_ir import DataType
@@ -22,7 +24,7 @@ def _crops(x: Value, weight: Value, given: dict[str, Any]) -> tuple[list[Any], l
     """How much each axis loses at its two ends, of all that the kernel reaches. Less than 0 adds."""
     rank = len(graphs.sizes_of(x.raw)) - 2
     pads, extra = given["pads"] or [0] * 2 * rank, given["output_padding"] or [0] * rank
-    if not given["output_shape"] and not given["auto_pad"].startswith("SAME"):
+    if not given["output_shape"] and not graphs.is_same_padded(given):
         return pads[:rank], [pads[rank + at] - extra[at] for at in range(rank)]
     strides, dilations = (given[name] or [1] * rank for name in ("strides", "dilations"))
     begins, ends = [], []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from trt_plugins.onnx import graphs
 from trt_plugins.onnx.builder import Size, larger, smaller
 
 
@@ -42,7 +43,7 @@ def axes_of(sizes: list[Size], kernel: list[int], given: dict[str, Any]) -> list
             bool(given["centered"] and given["centered"][at]),
         )
         limit: Size | None = None
-        if centered or given["auto_pad"].startswith("SAME"):
+        if centered or graphs.is_same_padded(given):
             count = (size + (stride - 1)) // stride
             spare = size - 1 - (count - 1) * stride
             lower = int(given["auto_pad"] == "SAME_LOWER")

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from trt_plugins.onnx import graphs
+from trt_plugins.onnx import fusions, graphs
 from trt_plugins.onnx.recognition import indexing, layouts
 from trt_plugins.onnx.recognition.formula import Formula, Side
 from trt_plugins.onnx.recognition.layouts import Layout, flat, size_of
@@ -29,8 +29,6 @@ from trt_plugins.onnx.recognition.sizes import Sizes
 _NOT_A_LATTICE = "its shifts do not form rows and columns of one map against the other"
 # A factor that was stored in float32 counts as the mean's if it is this near.
 _ROUNDING = 2**-22
-# The range of `output_scale`.
-_SMALLEST_SCALE, _LARGEST_SCALE = 1e-9, 1e9
 
 
 @dataclass
@@ -175,7 +173,7 @@ def _scaling(formula: Formula, factor: Number, count: Expr) -> tuple[dict[str, A
         attributes["reduction"], factor = "mean", factor * ratio
     elif _is_mean(factor, count):
         attributes["reduction"], factor = "mean", 1
-    if factor != 1 and _SMALLEST_SCALE <= factor <= _LARGEST_SCALE:
+    if factor != 1 and fusions.SMALLEST_FACTOR <= factor <= fusions.LARGEST_FACTOR:
         attributes["output_scale"], factor = float(factor), 1
     return attributes, factor
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trt_plugins.onnx import graphs
 from trt_plugins.onnx.builder import END, Builder, Size, Value
 from trt_plugins.onnx.recognition import indexing, polynomials, shape_rules
-from trt_plugins.onnx.recognition.operators import REARRANGING, RESHAPING, maker_of, op_of
+from trt_plugins.onnx.recognition.operators import REARRANGING, maker_of, op_of
 from trt_plugins.onnx.recognition.polynomials import Expr, Index, Polynomial, exact_ratio, separate
 from trt_plugins.onnx.recognition.refusals import Keep
 from trt_plugins.onnx.recognition.shape_rules import Shape
@@ -66,7 +66,7 @@ def group(digits: Sequence[Index], shape: Shape) -> Axes | None:
 def _across(
     sizes: Sizes, node: ir.Node, digits: list[Index], backwards: bool
 ) -> list[Index] | None:
-    if node.op_type in RESHAPING:
+    if node.op_type in graphs.RESHAPING:
         return digits
     view, order = shape_rules.transposition(sizes, node)
     if backwards:

@@ -11,7 +11,7 @@ from trt_plugins.onnx import graphs
 from trt_plugins.onnx.recognition import elements, indexing, movement, polynomials
 from trt_plugins.onnx.recognition.cases import ALWAYS, Case
 from trt_plugins.onnx.recognition.indexing import AssumeEqual, Indices, SplitIndex
-from trt_plugins.onnx.recognition.operators import CASTS, RESHAPING, maker_of, op_of
+from trt_plugins.onnx.recognition.operators import CASTS, maker_of, op_of
 from trt_plugins.onnx.recognition.pieces import unstretch, unstretch_axes
 from trt_plugins.onnx.recognition.polynomials import Atom, Expr, Index
 from trt_plugins.onnx.recognition.refusals import Keep
@@ -134,7 +134,7 @@ class GridReader:
 
     def _filling(self, value: ir.Value) -> Expr | None:
         """The number in every element of a fixed value such as `ones`, however it was reshaped."""
-        while op_of(value.producer()) in (*RESHAPING, "Expand", "Tile"):
+        while op_of(value.producer()) in (*graphs.RESHAPING, "Expand", "Tile"):
             value = graphs.inputs_of(maker_of(value))[0]
         tensor = graphs.constant_tensor(value)
         if tensor is not None and tensor.size == 1:
@@ -201,7 +201,7 @@ def _origin(value: ir.Value) -> tuple[ir.Value, Expr]:
     Each level of a pyramid scales the same positions, and this shows that they are the same.
     """
     factor: Expr = 1
-    while (op := op_of(value.producer())) in (*RESHAPING, "Mul", "Div"):
+    while (op := op_of(value.producer())) in (*graphs.RESHAPING, "Mul", "Div"):
         operands = graphs.inputs_of(maker_of(value))
         if op in ("Mul", "Div"):
             tensor = graphs.constant_tensor(operands[1])

@@ -23,7 +23,6 @@ from trt_plugins.onnx.recognition.search import Search
 # A GridSample with fewer samples or a larger grid is a warp of whole images.
 _FEWEST_SAMPLES, _MOST_POINTS = 4, 19 * 19
 _MOST_LEVELS = 15
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def find(search: Search) -> None:
@@ -42,7 +41,7 @@ def _check_settings(node: ir.Node) -> None:
         raise Keep(f"its mode is {mode}, and ours is linear")
     if (padding := attribute(node, "padding_mode", "zeros")) != "zeros":
         raise Keep(f"its padding is {padding}, and ours is zeros")
-    if node.outputs[0].dtype not in _TYPES:
+    if node.outputs[0].dtype not in graphs.FEATURE_TYPES:
         raise Keep("its volume is not float32, float16 or bfloat16")
 
 

@@ -18,7 +18,6 @@ from trt_plugins.onnx.recognition import (
 from trt_plugins.onnx.recognition.cases import Case
 from trt_plugins.onnx.recognition.indexing import AssumeEqual, Indices
 from trt_plugins.onnx.recognition.operators import (
-    RESHAPING,
     attribute,
     copies_by_convolution,
     maker_of,
@@ -81,7 +80,7 @@ def _reshape(
     sizes: "Sizes", value: ir.Value, index: Indices, case: Case, stop: ir.Value | None
 ) -> list[Piece]:
     source = graphs.inputs_of(maker_of(value))[0]
-    while source is not stop and op_of(source.producer()) in RESHAPING:
+    while source is not stop and op_of(source.producer()) in graphs.RESHAPING:
         source = graphs.inputs_of(maker_of(source))[0]
     found = _reindex(index, sizes.shape(value), sizes.shape(source), case)
     return [Piece(inner, source, at) for inner, at in found]
@@ -209,7 +208,7 @@ _STEPS: dict[str, Callable[["Sizes", ir.Value, Indices, Case], list[Piece]]] = {
 def moves(node: ir.Node) -> bool:
     """Whether `step` has a rule for the node."""
     op = op_of(node)
-    return copies_by_convolution(node) if op == "Conv" else op in _STEPS or op in RESHAPING
+    return copies_by_convolution(node) if op == "Conv" else op in _STEPS or op in graphs.RESHAPING
 
 
 def step(
@@ -220,6 +219,6 @@ def step(
     Several reshapes in a row count as one node, but no step passes `stop`.
     """
     sizes.budget.check()
-    if maker_of(value).op_type in RESHAPING:
+    if maker_of(value).op_type in graphs.RESHAPING:
         return _reshape(sizes, value, index, case, stop)
     return _STEPS[maker_of(value).op_type](sizes, value, index, case)

@@ -7,10 +7,8 @@ import onnx_ir as ir
 
 from trt_plugins.onnx import graphs
 
-#: They keep the elements in their order.
-RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 #: They keep each element once.
-REARRANGING = (*RESHAPING, "Transpose", "DepthToSpace", "SpaceToDepth")
+REARRANGING = (*graphs.RESHAPING, "Transpose", "DepthToSpace", "SpaceToDepth")
 CASTS = ("Cast", "CastLike")
 MEASURING = ("Shape", "Size")
 REDUCTIONS = (
@@ -20,10 +18,6 @@ REDUCTIONS = (
 #: Activations that leave zero as it is, and those that do not.
 ZERO_KEEPING = ("Relu", "LeakyRelu", "Tanh", "Gelu", "Elu", "Selu", "HardSwish", "Mish", "Softsign")
 ACTIVATIONS = (*ZERO_KEEPING, "Sigmoid", "Softplus", "Exp")
-_RANDOM = (
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("Bernoulli", "Multinomial", "Dropout"),
-)
 # A convolution with more weights than this is a layer, and its weights are not read.
 _MOST_PATTERN_WEIGHTS = 2**20
 
@@ -59,7 +53,7 @@ class FixedValues:
 
     def add(self, node: ir.Node) -> None:
         op = op_of(node)
-        if op in ("", "If", "Loop", "Scan", "SequenceMap", *_RANDOM):
+        if op in ("", "Dropout", *graphs.CONTROL_FLOW, *graphs.RANDOM):
             return
         read = node.inputs[:1] if op == "CastLike" else node.inputs
         if op in MEASURING or all(value is None or value in self._fixed for value in read):

@@ -16,8 +16,6 @@ from trt_plugins.onnx.recognition.refusals import OWN_SIZE, Keep
 from trt_plugins.onnx.recognition.sizes import Sizes
 from trt_plugins.onnx.recognition.terms import Activation
 
-_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-
 
 @dataclass
 class Port:
@@ -64,7 +62,7 @@ class Plan:
 def write(plan: Plan, sizes: Sizes, builder: Builder, name: str) -> None:
     """Adds the nodes to the builder. The last gives what the plan's result holds."""
     writer, values = Writer(builder), [*plan.sources, plan.output.layout.value]
-    if odd := [value for value in values if value.dtype not in _TYPES]:
+    if odd := [value for value in values if value.dtype not in graphs.FEATURE_TYPES]:
         raise Keep(f"its type is {odd[0].dtype}, expected float32, float16 or bfloat16")
     *sources, result = map(builder.value, values)
     dtype = result.type if all(x.type == result.type for x in sources) else ir.DataType.FLOAT

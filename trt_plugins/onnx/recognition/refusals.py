@@ -31,7 +31,6 @@ class Budget:
     """Counts this thread's processor time, so a busy machine finds what an idle one does."""
 
     def __init__(self, seconds: float) -> None:
-        self.seconds = seconds
         self._end = time.thread_time() + seconds
 
     def check(self) -> None:

@@ -30,9 +30,6 @@ class Search:
         inference.infer_types(self.model)
         return Sizes(self.model, self.fixed, self.budget)
 
-    def is_fixed(self, value: ir.Value) -> bool:
-        return value in self.fixed
-
     def position(self, node: ir.Node | None) -> float:
         """Grows in running order. An input, which has no node, comes first."""
         return self._positions.get(node, -1)
