@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import trt_plugins
 from trt_plugins.errors import first_line
-from trt_plugins.exporting.check import open_session
+from trt_plugins.exporting.check import cpu_session
 from trt_plugins.exporting.state import Snapshot
 
 Size = tuple[int, int]
@@ -134,7 +134,7 @@ def _first_sample(model: nn.Module, frames: int, sizes: list[Size]) -> Sample:
 
 
 def _errors(path: Path, samples: list[Sample]) -> Iterator[float | str]:
-    session = open_session(path)
+    session = cpu_session(path)
     for sample in samples:
         try:
             (flows,) = session.run(None, {"images": sample.images.numpy()})

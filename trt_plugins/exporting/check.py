@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 from torch import Tensor
 
-from trt_plugins.errors import PluginError, first_line, import_extra
+from trt_plugins.errors import PluginError, first_line
 from trt_plugins.exporting import inputs, rounding
 from trt_plugins.exporting.subject import Call, Subject
 from trt_plugins.onnx import graphs
 from trt_plugins.onnx.report import Report
 from trt_plugins.runtime.comparison import nonzero_errors
-from trt_plugins.runtime.session import CPU, ort_session
+from trt_plugins.runtime.session import CPU, ort_session, quiet_options
 
 # An error below this share of an output's largest value is the type's own rounding.
 PRECISION = {"float32": 5e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -29,10 +29,8 @@ _SWAMPED = "the model's own rounding or randomness changes it as much"
 _LIMITS_OF_THE_RUNTIME = ("NOT_IMPLEMENTED", "IR version", "under development", "official released")
 
 
-def open_session(path: Path) -> Any:
-    options = import_extra("onnxruntime").SessionOptions()
-    options.log_severity_level = 4
-    return ort_session(path, [CPU], options)
+def cpu_session(path: Path) -> Any:
+    return ort_session(path, [CPU], quiet_options())
 
 
 def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float]:
@@ -73,7 +71,7 @@ class Check:
     def load(self, path: Path) -> bool:
         """False if this machine cannot run the file. Raises if no machine could."""
         try:
-            self._session = open_session(path)
+            self._session = cpu_session(path)
         except Exception as failure:
             message = first_line(failure)
             if self._precision == "bfloat16":
@@ -94,9 +92,8 @@ class Check:
             if isinstance(result, list):
                 outputs |= {f"{info.name}[{at}]": y for at, y in enumerate(result)}
             elif result is not None:
-                outputs[
-                    info.name if info.name not in outputs else f"{info.name} {len(outputs)}"
-                ] = result
+                name = f"{info.name} {len(outputs)}" if info.name in outputs else info.name
+                outputs[name] = result
         return outputs
 
     @staticmethod

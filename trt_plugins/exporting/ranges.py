@@ -8,12 +8,14 @@ import onnx_ir as ir
 
 from trt_plugins.exporting import check, inputs
 from trt_plugins.exporting.subject import Call
-from trt_plugins.onnx import graphs, inference, storage
+from trt_plugins.onnx import graphs, storage
 
 
 def largest_values(model: ir.Model, call: Call) -> dict[ir.Value, float]:
-    """The largest magnitude of each float32 value of the main graph. Raises if it cannot be run."""
-    inference.infer_types(model)
+    """The largest magnitude of each float32 value of the main graph.
+
+    The model's types must have been inferred. Raises if it cannot be run.
+    """
     graph, given = model.graph, graphs.graph_inputs(model)
     values = [*given, *(value for node in graph for value in node.outputs if value.name)]
     values = [value for value in values if value.dtype == ir.DataType.FLOAT]
@@ -28,7 +30,7 @@ def largest_values(model: ir.Model, call: Call) -> dict[ir.Value, float]:
         with tempfile.TemporaryDirectory() as folder:
             storage.write_model(model, path := Path(folder, "probed.onnx"))
             feed = inputs.feed_for(given, inputs.pairings(given, call)[0], call)
-            results = check.open_session(path).run(None, feed)[len(outputs) :]
+            results = check.cpu_session(path).run(None, feed)[len(outputs) :]
     finally:
         del graph.outputs[len(outputs) :]
         graph.remove(probes, safe=True)
