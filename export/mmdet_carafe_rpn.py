@@ -16,10 +16,7 @@ class Proposals(nn.Module):
 def build(checkpoint: str | None = None) -> recipe.Recipe:
     """MMDetection's Faster R-CNN up to its RPN head, with the CARAFE neck. Sides are multiples of 64."""
     detector = mmdetection.detector("carafe/faster-rcnn_r50_fpn-carafe_1x_coco.py", checkpoint)
-    sides = {
-        axis: 64 * torch.export.Dim(name, min=2, max=64)
-        for axis, name in ((2, "height"), (3, "width"))
-    }
+    sides = recipe.free_sides(64, least=2, most=64)
     return recipe.Recipe(
         Proposals(detector),
         lambda *size: (torch.randn(1, 3, *size),),

@@ -20,10 +20,7 @@ def build(checkpoint: str | None = None) -> recipe.Recipe:
     detector = mmdetection.detector(
         "cornernet/cornernet_hourglass104_8xb6-210e-mstest_coco.py", checkpoint
     )
-    sides = {
-        axis: 128 * torch.export.Dim(name, min=2, max=32)
-        for axis, name in ((2, "height"), (3, "width"))
-    }
+    sides = recipe.free_sides(128, least=2, most=32)
     return recipe.Recipe(
         HeadMaps(detector),
         lambda *size: (torch.randn(1, 3, *size),),

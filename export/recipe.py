@@ -14,6 +14,14 @@ from trt_plugins.errors import first_line
 FREE = torch.export.Dim.DYNAMIC
 
 
+def free_sides(multiple: int, least: int, most: int) -> dict[int, Any]:
+    """An image's height and width, each `multiple` times a number from `least` to `most`."""
+    return {
+        axis: multiple * torch.export.Dim(name, min=least, max=most)
+        for axis, name in ((2, "height"), (3, "width"))
+    }
+
+
 @dataclass
 class Recipe:
     """A model or bound method, example inputs for an image size, and options for `export`."""
@@ -40,10 +48,8 @@ def main(build: Callable[..., Recipe], variants: tuple[str, ...] = ()) -> None:
     parser.add_argument("--portable", action="store_true")
     given = parser.parse_args()
     try:
-        for written in (given.target, f"{given.target}.data"):
-            files.refuse_overwriting(
-                written, [given.checkpoint, *files.source_files([build, main])]
-            )
+        inputs = [given.checkpoint, *files.source_files([build, main])]
+        files.refuse_overwriting_by_model(given.target, inputs)
         recipe = build(*([given.variant] if variants else []), checkpoint=given.checkpoint)
         report = recipe.export(
             given.target, given.size, dtype=getattr(torch, given.dtype), portable=given.portable

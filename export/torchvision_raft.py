@@ -20,10 +20,7 @@ def build(checkpoint: str | None = None, updates: int = 12) -> recipe.Recipe:
     raft = raft_large()
     if checkpoint:
         load_weights(raft, checkpoint)
-    sides = {
-        axis: 8 * torch.export.Dim(name, min=16, max=512)
-        for axis, name in ((2, "height"), (3, "width"))
-    }
+    sides = recipe.free_sides(8, least=16, most=512)
     return recipe.Recipe(
         FinalFlow(raft, updates),
         lambda *size: tuple(2 * torch.rand(1, 3, *size) - 1 for _ in "ab"),

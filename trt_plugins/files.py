@@ -5,7 +5,7 @@ import inspect
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,17 @@ def refuse_overwriting(target: PathLike, inputs: Iterable[PathLike | None]) -> N
         is_hard_link = exists and Path(given).exists() and Path(target).samefile(given)
         if is_hard_link or real == _real(given):
             raise PluginError(f"cannot write {target}: that would overwrite the input {given}")
+
+
+def external_data_name(model: PathLike) -> str:
+    """Where the large tensors of an ONNX file are written."""
+    return f"{model}.data"
+
+
+def refuse_overwriting_by_model(target: PathLike, inputs: Collection[PathLike | None]) -> None:
+    """As `refuse_overwriting`, for an ONNX file and its external data."""
+    for written in (target, external_data_name(target)):
+        refuse_overwriting(written, inputs)
 
 
 def source_files(definitions: Iterable[Any]) -> set[str]:

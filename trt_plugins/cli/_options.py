@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from typing import Any
 
 import onnx_ir as ir
 
@@ -32,6 +33,11 @@ def add_rewriting(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="do not look for our ops in standard operators",
     )
+
+
+def rewriting(parsed: argparse.Namespace) -> dict[str, Any]:
+    """The options of `add_rewriting`, as `export` and `convert` take them."""
+    return {"portable": parsed.portable, "deconv": parsed.deconv, "recognise": parsed.recognise}
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -65,3 +71,7 @@ def inputs_for(model: str, parsed: argparse.Namespace) -> Arrays:
     return probing.make_inputs(
         model, profiles.parse_shapes(parsed.shapes), parsed.inputs, abs(parsed.seed)
     )
+
+
+def print_inputs(feed: Arrays) -> None:
+    print("Inputs: " + ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items()))

@@ -1,8 +1,9 @@
-"""Imports and runs the user's model code for `trt-plugins export`."""
+"""Imports and runs the user's model code for `export` and `export-detector`."""
 
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
@@ -16,9 +17,15 @@ from typing import Any
 from trt_plugins.errors import PluginError, first_line
 
 
+def make(reference: str) -> Any:
+    """What `MODULE:NAME` or `FILE.py:NAME` names, or its result if that is a class or function."""
+    with _imported(reference) as found:
+        return found() if inspect.isclass(found) or inspect.isfunction(found) else found
+
+
 @contextlib.contextmanager
-def imported(reference: str) -> Iterator[Any]:
-    """Gives what `MODULE:NAME` or `FILE.py:NAME` names. Meanwhile its folder is searched first."""
+def _imported(reference: str) -> Iterator[Any]:
+    """Gives what the reference names. Meanwhile its folder is searched first."""
     place, _, name = reference.rpartition(":")
     if not place:
         raise PluginError(f"cannot read {reference!r}: expected MODULE:NAME or FILE.py:NAME")

@@ -21,17 +21,17 @@ def run(parsed: argparse.Namespace) -> int:
     _options.load_with_same_inputs(parsed.model, parsed.other)
     feed = _options.inputs_for(parsed.model, parsed)
     paths = list(filter(None, (parsed.model, parsed.other)))
-    print("Inputs: " + ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items()))
+    _options.print_inputs(feed)
 
     failed = False
     for runtime, missing in runtimes.survey().items():
-        print(
-            f"{runtime}: skipped, {missing}"
-            if missing
-            else f"{runtime}{', with copies to and from the GPU' * (runtime == runtimes.ENGINE)}:"
-        )
+        if missing:
+            print(f"{runtime}: skipped, {missing}")
+            continue
+        note = ", with copies to and from the GPU" if runtime == runtimes.ENGINE else ""
+        print(f"{runtime}{note}:")
         times: list[float] = []
-        for path in () if missing else paths:
+        for path in paths:
             try:
                 loaded = runtimes.load_fastest(runtime, path, feed)
                 times.append(loaded.milliseconds(parsed.seconds))

@@ -24,11 +24,9 @@ def run(parsed: argparse.Namespace) -> int:
     report = convert(
         parsed.source,
         parsed.target,
-        portable=parsed.portable,
-        deconv=parsed.deconv,
         dtype=parsed.dtype,
-        recognise=parsed.recognise,
         channels_last=parsed.channels_last,
+        **_options.rewriting(parsed),
     )
     print(report)
     return 0

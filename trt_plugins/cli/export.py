@@ -1,7 +1,6 @@
 """Export a PyTorch model to ONNX with our nodes."""
 
 import argparse
-import inspect
 from typing import Any
 
 import trt_plugins
@@ -66,8 +65,7 @@ def _dynamic_shapes(
 
 def _model_and_example(reference: str, shapes: dict[str, profiles.Shape]) -> tuple[Any, Any]:
     torch = import_extra("torch")
-    with _user_code.imported(reference) as found:
-        made = found() if inspect.isclass(found) or inspect.isfunction(found) else found
+    made = _user_code.make(reference)
     given = made if isinstance(made, tuple) else (made, None)
     if len(given) != 2 or not callable(given[0]):
         raise PluginError(
@@ -101,28 +99,26 @@ def _export(parsed: argparse.Namespace) -> int:
         trt_plugins.compat.install()
     with _user_code.files_read() as inputs:
         model, example = _model_and_example(parsed.model, shapes)
-    for written in (parsed.target, f"{parsed.target}.data"):
-        files.refuse_overwriting(written, [parsed.weights, *inputs])
+    files.refuse_overwriting_by_model(parsed.target, [parsed.weights, *inputs])
     if parsed.weights:
         _load_weights(model, parsed.weights)
 
-    options: dict[str, Any] = {"input_names": list(shapes) or None} | (
-        {"opset_version": parsed.opset} if parsed.opset else {}
-    )
+    options: dict[str, Any] = {"input_names": list(shapes) or None}
+    if parsed.opset:
+        options["opset_version"] = parsed.opset
     if parsed.dynamic:
         options["dynamic_shapes"] = _dynamic_shapes(
             parsed.dynamic, shapes, torch.export.Dim.DYNAMIC
         )
-    settings = {
-        "dtype": getattr(torch, parsed.dtype),
-        "portable": parsed.portable,
-        "deconv": parsed.deconv,
-        "recognise": parsed.recognise,
-        "lookup": parsed.lookup,
-    }
-    print(
-        trt_plugins.export(
-            model, example, parsed.target, check=not parsed.no_check, **settings, **options
-        )
+    report = trt_plugins.export(
+        model,
+        example,
+        parsed.target,
+        dtype=getattr(torch, parsed.dtype),
+        lookup=parsed.lookup,
+        check=not parsed.no_check,
+        **_options.rewriting(parsed),
+        **options,
     )
+    print(report)
     return 0

@@ -1,7 +1,6 @@
 """Export a whole detector of MMDetection or torchvision, for `detect`."""
 
 import argparse
-import inspect
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +57,7 @@ def _model(reference: str, weights: str | None) -> tuple[Any, list[str]]:
 
     if ":" in reference and not Path(reference).is_file():
         trt_plugins.compat.install()
-        with _user_code.imported(reference) as found:
-            model: Any = found() if inspect.isclass(found) or inspect.isfunction(found) else found
+        model = _user_code.make(reference)
         if weights:
             checkpoints.load_weights(model, weights)
         return model, []
@@ -82,7 +80,7 @@ def _example(detector: Any, rgb: np.ndarray, size: list[int] | None) -> tuple[tu
     torch, description = import_extra("torch"), detector.description
     names = ["images", "sizes", "scales"]
     if any(step["step"] == "centre" for step in description.steps):
-        names = ["images", "sizes", "scales", "border"]
+        names.append("border")
     if description.framework == TORCHVISION:
         transform = detector.model.transform
         names, size = ["images"], size or [transform.min_size[-1], transform.max_size]
@@ -105,10 +103,9 @@ def run(parsed: argparse.Namespace) -> int:
     with _user_code.errors_in_one_line(parsed.model):
         with _user_code.files_read() as inputs:
             model, own_names = _model(parsed.model, parsed.weights)
-        for written in (parsed.target, f"{parsed.target}.data"):
-            files.refuse_overwriting(
-                written, [parsed.weights, parsed.image, parsed.classes, *inputs]
-            )
+        files.refuse_overwriting_by_model(
+            parsed.target, [parsed.weights, parsed.image, parsed.classes, *inputs]
+        )
         detector = trt_plugins.detector(model, paste_masks=parsed.paste_masks)
         description = detector.description
         description.class_names = given_names or own_names or description.class_names
@@ -118,11 +115,9 @@ def run(parsed: argparse.Namespace) -> int:
             example,
             parsed.target,
             dtype=getattr(torch, parsed.dtype),
-            portable=parsed.portable,
-            deconv=parsed.deconv,
-            recognise=parsed.recognise,
             check=not parsed.no_check,
             dynamic_shapes=free_axes,
+            **_options.rewriting(parsed),
         )
     print(report)
     return 0

@@ -18,11 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int:
     library = Path(native.library_path())
-    print(
-        native.shim_path()
-        if parsed.shim
-        else library.parent / "cmake" / "trt_plugins"
-        if parsed.cmake
-        else library
-    )
+    if parsed.shim:
+        print(native.shim_path())
+    elif parsed.cmake:
+        print(library.parent / "cmake" / "trt_plugins")
+    else:
+        print(library)
     return 0

@@ -170,7 +170,7 @@ def run(parsed: argparse.Namespace) -> int:
     feed, tolerance = _options.inputs_for(parsed.model, parsed), parsed.tolerance
     if tolerance is None:
         tolerance = max(map(comparison.file_tolerance, models))
-    print("Inputs: " + ", ".join(f"{name} {list(x.shape)}" for name, x in feed.items()))
+    _options.print_inputs(feed)
     if parsed.other:
         return _verify_two(parsed.model, parsed.other, feed, tolerance)
     return _verify_one(parsed.model, models[0], feed, tolerance)

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from trt_plugins.errors import PluginError, first_line
-from trt_plugins.files import PathLike
+from trt_plugins.files import PathLike, external_data_name
 from trt_plugins.onnx import graphs, validation
 
 #: Tensors below this many bytes stay in the model, where shape inference can read them.
@@ -81,7 +81,7 @@ def write_model(
     external_data |= sum(map(_byte_count, tensors)) > _LARGEST_INLINE_WEIGHTS
     outside = [tensor for tensor in tensors if _byte_count(tensor) >= SMALL_TENSOR]
     if external_data and outside:
-        with path.with_name(f"{path.name}.data").open("wb") as file:
+        with Path(external_data_name(path)).open("wb") as file:
             for tensor in outside:
                 _move_out(tensor, sources, file)
     for tensor in tensors:
