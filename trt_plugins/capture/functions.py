@@ -155,10 +155,8 @@ class Functions(TorchFunctionMode):
         if func in MAX_UNPOOLS:
             return "UnpoolND", functools.partial(_max_unpool, MAX_UNPOOLS[func])
         if func in DECONVOLUTIONS:
-            weight, groups = (
-                argument(args, kwargs, 1, "weight"),
-                argument(args, kwargs, 6, "groups", 1),
-            )
+            weight = argument(args, kwargs, 1, "weight")
+            groups = argument(args, kwargs, 6, "groups", 1)
             strides = argument(args, kwargs, 3, "stride", 1)
             is_kept = self.deconv == "never" or deconv_policy.why_kept(
                 self.deconv, groups, tuple(weight.shape), strides

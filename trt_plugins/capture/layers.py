@@ -20,12 +20,8 @@ def _deconvolution(layer: Any, input: Tensor, output_size: Any = None) -> Functi
         input, output_size, layer.stride, layer.padding, layer.kernel_size, axes, layer.dilation
     )
     geometry = layer.stride, layer.padding, extra, layer.groups, layer.dilation
-    return getattr(functional, f"conv_transpose{axes}d"), (
-        input,
-        layer.weight,
-        layer.bias,
-        *geometry,
-    )
+    function = getattr(functional, f"conv_transpose{axes}d")
+    return function, (input, layer.weight, layer.bias, *geometry)
 
 
 def _max_pool(layer: Any, input: Tensor) -> FunctionCall:

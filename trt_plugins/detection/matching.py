@@ -13,9 +13,8 @@ def _overlaps(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
     """Intersection over union of each pair. Boxes grow by a pixel, so that flat ones have an area."""
 
     def corners(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.minimum(rows[..., :2], rows[..., 2:]) - 1, np.maximum(
-            rows[..., :2], rows[..., 2:]
-        ) + 1
+        one, other = rows[..., :2], rows[..., 2:]
+        return np.minimum(one, other) - 1, np.maximum(one, other) + 1
 
     (first, last), (other_first, other_last) = corners(boxes[:, None]), corners(others[None])
     shared = (np.minimum(last, other_last) - np.maximum(first, other_first)).clip(min=0).prod(-1)
@@ -36,9 +35,8 @@ def pairs(actual: Outputs, expected: Outputs, image: int) -> list[tuple[int, int
     # Soft suppression keeps boxes that differ in little but their scores.
     likeness = overlaps - np.abs(got["scores"][:, None] - wanted["scores"])
     partners: dict[int, int] = {}
-    for row, other in np.argwhere(possible)[
-        np.argsort(-likeness[possible], kind="stable")
-    ].tolist():
+    best_first = np.argsort(-likeness[possible], kind="stable")
+    for row, other in np.argwhere(possible)[best_first].tolist():
         if row not in partners and other not in partners.values():
             partners[row] = other
     return sorted(partners.items())

@@ -6,6 +6,8 @@ The functions take PyTorch's tensors or NumPy's arrays, and `xp` is that module.
 
 from typing import Any
 
+from trt_plugins.detection.description import MMDETECTION, TORCHVISION
+
 
 def _weights(xp: Any, positions: Any, inside: Any, cells: int) -> Any:
     """Linear interpolation at `positions`, with zeros beyond the cells: [..., pixels, cells]."""
@@ -32,7 +34,7 @@ def _as_mmdetection(xp: Any, start: Any, end: Any, pixels: Any, cells: int) -> A
     return _weights(xp, shares * cells - 0.5, inside, cells)
 
 
-_RULES = {"torchvision": _as_torchvision, "mmdetection": _as_mmdetection}
+_RULES = {TORCHVISION: _as_torchvision, MMDETECTION: _as_mmdetection}
 
 
 def pasted(xp: Any, framework: str, masks: Any, boxes: Any, rows: Any, columns: Any) -> Any:

@@ -106,10 +106,8 @@ class PhotoDetector:
 
         found, names = [], self.description.class_names
         for row in np.flatnonzero(outputs["scores"][: outputs["count"]] >= least_score):
-            label, corners = (
-                int(outputs["labels"][row]),
-                on_photo(outputs["boxes"][row].reshape(2, 2)),
-            )
+            label = int(outputs["labels"][row])
+            corners = on_photo(outputs["boxes"][row].reshape(2, 2))
             name = names[label] if label < len(names) else str(label)
             box = corners.clip(0, photo.original[::-1]).ravel()
             found.append(detection := Detection(label, name, float(outputs["scores"][row]), box))
@@ -130,9 +128,7 @@ class PhotoDetector:
         margin = np.abs(corners[1] - corners[0]) / min(mask.shape) + 3
         reach = (corners + np.array([-margin, margin])).clip(0, photo.original[::-1])
         (left, top), (right, bottom) = reach.astype(int).tolist()
-        rows, columns = (
-            np.arange(top, bottom, dtype=np.float32),
-            np.arange(left, right, dtype=np.float32),
-        )
+        rows = np.arange(top, bottom, dtype=np.float32)
+        columns = np.arange(left, right, dtype=np.float32)
         pixels = pasting.pasted(np, description.framework, mask, corners.ravel(), rows, columns)
         return Mask(top, left, pixels >= description.mask_threshold)

@@ -60,9 +60,10 @@ class Snapshot:
         for container, entries in self._containers:
             if _identities(container, _entries(container)) != _identities(container, entries):
                 container.clear()
-                (container.update if isinstance(container, dict | set) else container.extend)(
-                    entries
-                )
+                if isinstance(container, dict | set):
+                    container.update(entries)
+                else:
+                    container.extend(entries)
         for tensor, memory, values in self._tensors:
             if not tensor.is_set_to(memory):
                 tensor.data = memory

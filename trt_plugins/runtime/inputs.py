@@ -81,9 +81,8 @@ def _boxes(
             * (features[:1:-1] * 2)
             / given.get("spatial_scale", given.get("spatial_scales", [1])[0])
         )
-    return np.concatenate([rng.integers(features[0], size=(*rows, 1)), fields], -1)[
-        ..., -shape[-1] :
-    ]
+    images = rng.integers(features[0], size=(*rows, 1))
+    return np.concatenate([images, fields], -1)[..., -shape[-1] :]
 
 
 def _indices(
@@ -91,11 +90,9 @@ def _indices(
 ) -> np.ndarray:
     """One cell of each value's own window."""
     given, axes = graphs.attributes_of(node), len(shape) - 2
-    strides, pads, place = (
-        given.get("strides", [1] * axes),
-        given.get("pads", [0] * axes),
-        np.indices(shape),
-    )
+    strides = given.get("strides", [1] * axes)
+    pads = given.get("pads", [0] * axes)
+    place = np.indices(shape)
     cells = [
         place[2 + at] * strides[at] - pads[at] + rng.integers(given["kernel_shape"][at], size=shape)
         for at in range(axes)

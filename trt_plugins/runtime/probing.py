@@ -66,14 +66,12 @@ def make_inputs(
         dtype, shape = inputs.numpy_type(value), sizes[name]
         if node := inputs.special_use(value):
             special[name] = node
-        feed[name] = np.asarray(
-            np.zeros(shape)
-            if node
-            else np.ones(shape)
-            if dtype.kind in "iub"
-            else rng.standard_normal(shape),
-            dtype,
-        )
+            values = np.zeros(shape)
+        elif dtype.kind in "iub":
+            values = np.ones(shape)
+        else:
+            values = rng.standard_normal(shape)
+        feed[name] = np.asarray(values, dtype)
     if special:
         seen = values_inside(
             path,

@@ -23,10 +23,8 @@ def _is_cascade(roi_head: Any) -> bool:
 
 def _stages(roi_head: Any, kind: str) -> list[tuple[Any, Any]]:
     """The extractor and the head of each stage. `kind` is "bbox" or "mask"."""
-    extractors, heads = (
-        getattr(roi_head, f"{kind}_roi_extractor"),
-        getattr(roi_head, f"{kind}_head"),
-    )
+    extractors = getattr(roi_head, f"{kind}_roi_extractor")
+    heads = getattr(roi_head, f"{kind}_head")
     return (
         list(zip(extractors, heads, strict=True))
         if _is_cascade(roi_head)

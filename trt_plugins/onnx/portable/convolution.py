@@ -46,12 +46,8 @@ def deconv(g: Builder, x: Value, weight: Value, bias: Value | None = None, **giv
     begins, ends = _crops(x, weight, given)
     # Neither TensorRT nor ONNX Runtime has a bfloat16 ConvTranspose.
     working = DataType.FLOAT if x.type == DataType.BFLOAT16 else x.type
-    x, weight, bias, own_type = (
-        x.cast(working),
-        weight.cast(working),
-        bias and bias.cast(working),
-        x.type,
-    )
+    own_type = x.type
+    x, weight, bias = x.cast(working), weight.cast(working), bias and bias.cast(working)
     settings = {name: given[name] for name in ("strides", "dilations", "group") if given[name]}
     strides = given["strides"] or [1] * rank
     if all(

@@ -23,38 +23,35 @@ def carafe(
 ) -> Value:
     """Gathers each pixel's window with channels last, then takes a batched matrix product."""
     batch, channels, height, width = x.shape
-    reach, taps, slabs, per_group = (
-        kernel_size // 2,
-        kernel_size**2,
-        batch * group,
-        channels // group,
-    )
+    reach = kernel_size // 2
+    taps = kernel_size**2
+    all_groups = batch * group
+    per_group = channels // group
     pitch, pixels = width + 2 * reach, height * width
     padded = (
         x.pad([reach] * 2, [reach] * 2)
-        .reshape(slabs, per_group, (height + 2 * reach) * pitch)
+        .reshape(all_groups, per_group, (height + 2 * reach) * pitch)
         .permute(0, 2, 1)
     )
     corners = (g.range(height).reshape(height, 1) * pitch + g.range(width)).reshape(pixels, 1)
-    offsets = g.constant(np.arange(taps) // kernel_size) * pitch + g.constant(
-        np.arange(taps) % kernel_size
-    )
+    tap_rows, tap_columns = np.divmod(np.arange(taps), kernel_size)
+    offsets = g.constant(tap_rows) * pitch + g.constant(tap_columns)
     windows = padded.apply("Gather", corners + offsets, axis=1)
     if from_logits:
         weights = (
-            masks.reshape(slabs, taps, scale**2, pixels)
+            masks.reshape(all_groups, taps, scale**2, pixels)
             .permute(0, 3, 2, 1)
             .apply("Softmax", axis=3)
         )
     else:
         weights = (
-            masks.reshape(slabs, taps, height, scale, width, scale)
+            masks.reshape(all_groups, taps, height, scale, width, scale)
             .permute(0, 2, 4, 3, 5, 1)
-            .reshape(slabs, pixels, scale**2, taps)
+            .reshape(all_groups, pixels, scale**2, taps)
         )
     y = (
         (weights @ windows)
-        .reshape(slabs, height, width, scale, scale, per_group)
+        .reshape(all_groups, height, width, scale, scale, per_group)
         .permute(0, 5, 1, 3, 2, 4)
     )
     y = y.reshape(batch, channels, height * scale, width * scale)
@@ -81,12 +78,10 @@ def correlation(
     channel_multiple: int = 1,
 ) -> Value:
     """One slice of b, one product and one sum per shift; then one convolution for the window."""
-    steps, kernel, strides, pads = (
-        shift_step or [1, 1],
-        kernel_shape or [1, 1],
-        strides or [1, 1],
-        pads or [0] * 4,
-    )
+    steps = shift_step or [1, 1]
+    kernel = kernel_shape or [1, 1]
+    strides = strides or [1, 1]
+    pads = pads or [0] * 4
     first = first_shift or [-((shifts[axis] - 1) // 2) * steps[axis] for axis in (0, 1)]
     offsets = [[first[axis] + at * steps[axis] for at in range(shifts[axis])] for axis in (0, 1)]
     batch, channels = a.shape[:2]

@@ -59,21 +59,17 @@ def corner_pool(g: Builder, x: Value, *, mode: str) -> Value:
 
 def _window_table(g: Builder, axes: list[Axis]) -> tuple[Value, Value, Value]:
     """For each window and tap: its place in the plane, whether it is in the input, and in the padding."""
-    place, inside, padded = (
-        g.constant(0),
-        g.constant(True, DataType.BOOL),
-        g.constant(True, DataType.BOOL),
-    )
+    place = g.constant(0)
+    inside = g.constant(True, DataType.BOOL)
+    padded = g.constant(True, DataType.BOOL)
     taps = np.indices([axis.kernel for axis in axes]).reshape(len(axes), -1)
     for at, axis in enumerate(axes):
         starts = (g.range(axis.count) * axis.stride - axis.begin).reshape(
             axis.count, *[1] * (len(axes) - at)
         )
         position = starts + g.constant(taps[at] * axis.dilation)
-        place, inside = (
-            place * axis.size + position,
-            inside & (position >= 0) & (position < axis.size),
-        )
+        place = place * axis.size + position
+        inside = inside & (position >= 0) & (position < axis.size)
         padded = padded & (position < (END if axis.limit is None else axis.limit))
     return g.op("Where", inside, place, 0), inside, padded
 

@@ -101,10 +101,8 @@ def _maxima(x: Value, boxes: Value, bins: Sequence[int], scale: float, conventio
 
     def step(best: Value, down: Value, across: Value) -> Value:
         # A smaller bin repeats its last pixel.
-        rows, columns = (
-            (down + top).apply("Min", last_row),
-            (across + left).apply("Min", last_column),
-        )
+        rows = (down + top).apply("Min", last_row)
+        columns = (across + left).apply("Min", last_column)
         return best.apply("Max", pixels.at(rows, columns))
 
     counts = _largest(bottom - top), _largest(right - left)

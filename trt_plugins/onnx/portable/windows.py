@@ -34,14 +34,10 @@ def axes_of(sizes: list[Size], kernel: list[int], given: dict[str, Any]) -> list
     rank, axes = len(sizes), []
     pads = given["pads"] or [0] * 2 * rank
     for at, size in enumerate(sizes):
-        stride, dilation = (
-            (given["strides"] or [1] * rank)[at],
-            (given["dilations"] or [1] * rank)[at],
-        )
-        span, centered = (
-            (kernel[at] - 1) * dilation + 1,
-            bool(given["centered"] and given["centered"][at]),
-        )
+        stride = (given["strides"] or [1] * rank)[at]
+        dilation = (given["dilations"] or [1] * rank)[at]
+        span = (kernel[at] - 1) * dilation + 1
+        centered = bool(given["centered"] and given["centered"][at])
         limit: Size | None = None
         if centered or graphs.is_same_padded(given):
             count = (size + (stride - 1)) // stride
@@ -53,11 +49,9 @@ def axes_of(sizes: list[Size], kernel: list[int], given: dict[str, Any]) -> list
                 else (larger(span - 1 - spare, 0) + lower) // 2
             )
         else:
-            begin, limit, ceil_mode = (
-                pads[at],
-                size + max(pads[rank + at], 0),
-                given.get("ceil_mode", 0),
-            )
+            begin = pads[at]
+            limit = size + max(pads[rank + at], 0)
+            ceil_mode = given.get("ceil_mode", 0)
             count = (
                 size + (pads[at] + pads[rank + at] - span + ceil_mode * (stride - 1))
             ) // stride + 1

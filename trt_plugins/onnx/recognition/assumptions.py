@@ -78,10 +78,8 @@ class Assumptions:
 
     def grant(self, request: AssumeEqual) -> None:
         """Raises Keep if the two sizes cannot be made equal."""
-        case, (of_first, of_second) = (
-            formula.first_case(self.sizes, self.sources),
-            self._free_sizes(),
-        )
+        case = formula.first_case(self.sizes, self.sources)
+        of_first, of_second = self._free_sizes()
         pair = request.sizes
         # Sizes that were broadcast inside the region are what must agree.
         for size in pair:

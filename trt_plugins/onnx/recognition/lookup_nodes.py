@@ -118,9 +118,8 @@ class Writer:
     ) -> Value:
         first = levels[0]
         # Along one axis, whichever it is, the search is our op's search along x.
-        radius = [0, *(first.window.spans[axis] // 2 for axis in reversed(first.window.centre))][
-            -2:
-        ]
+        reaches = [first.window.spans[axis] // 2 for axis in reversed(first.window.centre)]
+        radius = [0, *reaches][-2:]
         inputs = [self._coords(first, pixels, channels_last)]
         inputs += [self._level(level, pixels, result) for level in levels]
         settings = {"radius": radius} | ({"channels_last": 1} if channels_last else {})

@@ -111,12 +111,10 @@ class Tracer:
     def __init__(
         self, sizes: Sizes, region: Region, sources: Sequence[ir.Value], variables: Variables
     ) -> None:
-        self._sizes, self._region, self._sources, self._variables = (
-            sizes,
-            region,
-            sources,
-            variables,
-        )
+        self._sizes = sizes
+        self._region = region
+        self._sources = sources
+        self._variables = variables
 
     def terms(self, index: Indices, case: Case) -> list[Term]:
         return indexing.few(self._terms(index, case), _MOST_TERMS)
