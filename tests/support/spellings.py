@@ -1,4 +1,7 @@
-"""CARAFE and correlation as people write them in plain PyTorch, and code that only looks so."""
+"""CARAFE and correlation as people write them in plain PyTorch, and code that only looks so.
+
+test_recognition.py collects the functions whose names start with carafe, convex, correlation or stereo.
+"""
 
 import itertools
 

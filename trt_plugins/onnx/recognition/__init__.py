@@ -1,4 +1,17 @@
-"""Finds our ops in a graph by their arithmetic, whatever code they were exported from."""
+"""Finds our ops in a graph by their arithmetic, whatever code they were exported from.
+
+The words that its modules share:
+
+    fixed value  One that does not depend on the data: a constant, or what comes of constants and shapes.
+    source       One of the two tensors that our node would take.
+    region       The nodes from the products of two sources to the value that gathers them all.
+    digit        One factor of an index. A reshape of 81 planes to 9 x 9 splits their index in two.
+    case         What is assumed of sizes and indices in one branch of a proof: a pixel is in the border, say.
+    piece        An element of a tensor, or a zero, in one case.
+    term         What an element of the region's result is, in one case.
+    plan         The node of ours that a region was proved to be, with the reshapes around it.
+    near miss    A region that looks like one of our ops and is not. The report says why.
+"""
 
 import importlib.util
 

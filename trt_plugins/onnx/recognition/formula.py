@@ -68,9 +68,10 @@ class Formula:
                 raise Keep("its planes and their borders do not all get the same activation")
             if self.is_difference:
                 for side, read in zip(self.sides, term.reads, strict=True):
-                    self._prove_read(term, side, read) if read else _prove_outside(
-                        [side], term.case
-                    )
+                    if read:
+                        self._prove_read(term, side, read)
+                    else:
+                        _prove_outside([side], term.case)
             elif term.reads[0] and term.reads[1]:
                 self._prove_read(term, self.sides[0], term.reads[0])
                 self._prove_read(term, self.sides[1], term.reads[1])
@@ -79,11 +80,8 @@ class Formula:
 
     def _prove_read(self, term: Term, side: Side, read: Read) -> None:
         typical, case = self.typical, term.case
-        if (term.factor, term.divisor, term.summed) != (
-            typical.factor,
-            typical.divisor,
-            typical.summed,
-        ):
+        is_scaled_alike = (term.factor, term.divisor) == (typical.factor, typical.divisor)
+        if not is_scaled_alike or term.summed != typical.summed:
             raise Keep("its planes are not all summed and scaled alike")
         if read.normalised != side.normalised:
             raise Keep("its planes are not all normalised alike")

@@ -35,6 +35,7 @@ from trt_plugins.onnx.recognition.tables import exact
 
 # Enough for 64×64 shifts, each with its four borders.
 _MOST_TERMS = 64 * 64 * 5
+_NOT_UNDERSTOOD = "it rearranges its data in a way that is not understood"
 
 
 class Variables:
@@ -64,7 +65,7 @@ class Variables:
                 at = digits.index(variable)
                 digits[at : at + 1] = Index(high), Index(factor)
                 return
-        raise Keep("it rearranges its data in a way that is not understood")
+        raise Keep(_NOT_UNDERSTOOD)
 
 
 class Normalised(NamedTuple):
@@ -369,7 +370,7 @@ class Tracer:
                     raise Keep("it divides the border's zeros by their norm of zero")
                 yield replace(term, case=case), None
             elif value.producer() is None:
-                raise Keep("it rearranges its data in a way that is not understood")
+                raise Keep(_NOT_UNDERSTOOD)
             elif not normalised and (chain := norms.chain_of(maker_of(value), self._sizes.fixed)):
                 norm = self._sizes.remember(
                     ("norm", value), functools.partial(norms.read, self._sizes, chain)
