@@ -24,7 +24,7 @@ RECIPES = {
         {"updates": 3},
         (136, 160),
         (168, 144),
-        {"CorrLookup": 3},
+        {"Carafe": 1, "CorrLookup": 3},
     ),
     "ptlflow_pwcnet": (
         "ptlflow_models",
@@ -40,7 +40,13 @@ RECIPES = {
         None,
         {"Correlation": 1},
     ),
-    "ptlflow_raft": ("ptlflow_models", {"variant": "raft"}, (128, 160), None, {"VolumeLookup": 32}),
+    "ptlflow_raft": (
+        "ptlflow_models",
+        {"variant": "raft"},
+        (128, 160),
+        None,
+        {"Carafe": 1, "VolumeLookup": 32},
+    ),
     "segnet": ("segnet", {}, (64, 96), (101, 75), {"PoolND": 5, "UnpoolND": 5}),
 }
 
