@@ -84,7 +84,15 @@ class TorchvisionRcnn(Detector):
             self.cell_anchors.register_buffer(str(level), cell.to(device, copy=True), False)
 
     def forward(self, images: Tensor | Sequence[Tensor]) -> dict[str, Tensor]:
-        """`images` is [N, 3, H, W] or a list of [3, H, W] of any sizes, in RGB from 0 to 1."""
+        """Detects in images, and gives boxes in their pixels.
+
+        Args:
+            images: [N, 3, H, W], or a list of [3, H, W] of any sizes, in RGB from 0 to 1.
+
+        Returns:
+            `count [N]`, `boxes [N, K, 4]`, `scores [N, K]`, `labels [N, K]` and any others of
+            `output_names`, by name. The first `count` rows are detections, best first.
+        """
         batches = [images] if isinstance(images, Tensor) else [image[None] for image in images]
         if not batches or any(x.dim() != 4 or not x.is_floating_point() for x in batches):
             raise PluginError(

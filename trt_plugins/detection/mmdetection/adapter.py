@@ -68,6 +68,10 @@ class MMDetection(Detector):
             scales: [N, 2], by how much each was resized in x and y. By default, 1.
             border: [N, 4], the top, bottom, left and right of an image that was centred on the
                 canvas. Only corner and centre models read it.
+
+        Returns:
+            `count [N]`, `boxes [N, K, 4]`, `scores [N, K]`, `labels [N, K]` and any others of
+            `output_names`, by name. The first `count` rows are detections, best first.
         """
         _check_inputs(images, sizes=sizes, scales=scales, border=border)
         with self.predicting():
