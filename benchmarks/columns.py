@@ -1,5 +1,6 @@
 """What each column of the published tables shows of a result. Misses and losses are bold."""
 
+import math
 from collections.abc import Callable
 
 from benchmarks import results, rivals
@@ -11,6 +12,10 @@ NOT_RUN = "-"
 
 def time(us: float) -> str:
     return f"{us:.1f}" if us < 100 else f"{us:.0f}"
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}"
 
 
 def bold_if(condition: bool, text: str) -> str:
@@ -47,7 +52,7 @@ def _peer_time(result: Result, name: str, us: float) -> str:
 def _speedup(result: Result, name: str, us: float) -> str:
     ratio = us / result["us"]
     short = ratio < 1 or SLACK * ratio < result.get("speedup_target", 0)
-    return bold_if(short, f"{ratio:.1f}" if ratio >= 2 else f"{ratio:.2f}")
+    return bold_if(short, _ratio(ratio))
 
 
 def _achieved(result: Result) -> str:
@@ -74,9 +79,14 @@ def _kernels_of(kind: str) -> Column:
     return lambda result: f"{result['kernels'][kind]:.0f}"
 
 
+def _peak_memory(result: Result) -> str:
+    is_more = result["peak_bytes"] > result.get("peer_peak_bytes", math.inf)
+    return bold_if(is_more, _megabytes_of("peak_bytes")(result))
+
+
 def _median_speedup(result: Result) -> str:
     ratio = 1 / result["median_against_peer"]
-    return bold_if(ratio < 1, f"{ratio:.1f}")
+    return bold_if(ratio < 1, _ratio(ratio))
 
 
 KERNEL_KINDS = ("Ours", "Convolutions", "Elementwise", "Layout", "Other")
@@ -100,7 +110,7 @@ COLUMNS: dict[str, Column] = {
     "cuDNN alone, µs": _of_best_peer(_peer_time, rivals.UNBIASED),
     "Speed-up on cuDNN alone": _of_best_peer(_speedup, rivals.UNBIASED),
     # Training
-    "Peak MB": _megabytes_of("peak_bytes"),
+    "Peak MB": _peak_memory,
     "Peer's MB": _megabytes_of("peer_peak_bytes"),
     # The sweep
     "Calls": lambda result: str(result["calls"]),

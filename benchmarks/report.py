@@ -136,14 +136,14 @@ def markdown(table: Table, stored: dict[str, Any]) -> str:
 
 
 def standing(stored: dict[str, Any]) -> str:
-    """A sentence that counts the losses and misses of single ops, and names the worst loss."""
+    """Counts the losses and misses of single ops, and gives the worst loss."""
     measured = [
         result for name in OP_TABLES for result in stored.get(name, {}).get("rows", {}).values()
     ]
     compared = [result for result in measured if "peers" in result]
     losses = [result for result in compared if results.against_peer(result) > 1]
     text = (
-        f"Over all rows, types and layouts, we miss our own target in {sum(map(results.misses, measured))} of "
+        f"Over all single ops' rows, types and layouts, we miss our own target in {sum(map(results.misses, measured))} of "
         f"{len(measured)} cases, and lose to a peer in {len(losses)} of the {len(compared)} that have one."
     )
     if losses:
@@ -151,6 +151,12 @@ def standing(stored: dict[str, Any]) -> str:
         text += (
             f" The worst is `{worst['row']}` ({worst['type']}, {worst['layout']}), "
             f"which takes {results.against_peer(worst):.1f} times its peer's time."
+        )
+    if kinds := list(stored.get("sweep", {}).get("rows", {}).values()):
+        losing, calls = (sum(kind[key] for kind in kinds) for key in ("losses", "calls"))
+        text += (
+            f" Of {calls} calls with random realistic shapes we lose in {losing}, "
+            f"and take at most {max(map(results.against_peer, kinds)):.1f} times the peer's time."
         )
     return text + "\n"
 
