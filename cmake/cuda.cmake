@@ -1,23 +1,6 @@
-# Enables CUDA with the machine's nvcc, or else with the one from PyPI's cuda-toolkit.
+# Enables CUDA, and sets the GPU architectures to compile for.
 
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(nvcc nvcc NO_CACHE NO_CMAKE_SYSTEM_PATH)
-  if(NOT nvcc)
-    find_package(Python COMPONENTS Interpreter REQUIRED)
-    execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
-      OUTPUT_VARIABLE python_path)
-    find_program(nvcc nvcc PATHS ${python_path} PATH_SUFFIXES nvidia/cu13/bin NO_CACHE NO_DEFAULT_PATH)
-    if(NOT nvcc)
-      message(FATAL_ERROR "No nvcc was found. Put it on the PATH or in CUDACXX, or "
-        "`pip install 'cuda-toolkit[nvcc,cudart,cccl]==13.0.3'`, or ask for a CPU-only library "
-        "with TRT_PLUGINS_CUDA=OFF.")
-    endif()
-    # This nvcc looks in lib64, which its wheel does not have.
-    cmake_path(SET toolkit_libraries NORMALIZE "${nvcc}/../../lib")
-    set(CMAKE_CUDA_FLAGS "$ENV{CUDAFLAGS} \"-L${toolkit_libraries}\"" CACHE STRING "")
-  endif()
-  set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "")
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/nvcc.cmake)
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND "$ENV{CUDAARCHS}" STREQUAL "")
   if(EXISTS /etc/nv_tegra_release)
