@@ -17,11 +17,11 @@ CMAKE := .venv/bin/cmake
 NATIVE_SOURCES = $(shell find plugins tests examples -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 LEAN := $(LEAN_VERSIONS:%=build/tensorrt-lean/%)
 
-.PHONY: library demo test test-sanitized test-full lint format benchmarks clean
+.PHONY: library demo test test-sanitized test-full lint format benchmarks wheel clean
 
-library: .venv/installed
-	$(CMAKE) -B build/release -G Ninja -DTRT_PLUGINS_TEST_HOST=ON -DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)" \
-		-DTRT_PLUGINS_CUDA=$(or $(TRT_PLUGINS_CUDA),ON) --log-level=WARNING
+library: .venv/installed build/nvcc
+	PYTHONPATH=build/nvcc $(CMAKE) -B build/release -G Ninja -DTRT_PLUGINS_TEST_HOST=ON \
+		-DCMAKE_CUDA_ARCHITECTURES="$(CUDAARCHS)" -DTRT_PLUGINS_CUDA=$(or $(TRT_PLUGINS_CUDA),ON) --log-level=WARNING
 	$(CMAKE) --build build/release -j $(shell nproc)
 	$(CMAKE) --install build/release --prefix trt_plugins >/dev/null
 
@@ -60,6 +60,9 @@ benchmarks: library
 	.venv/bin/python -m benchmarks cpu $(if $(GPU),gpu real_shapes neighbours sweep training scaling overhead detection onnxruntime models networks detectors) --json benchmarks/results.json
 	.venv/bin/python -m benchmarks.report
 
+wheel:
+	PYTHON="$(PYTHON)" .ci/wheel
+
 clean:
 	rm -rf build trt_plugins/lib trt_plugins/include demo_output
 
@@ -67,9 +70,11 @@ clean:
 	$(PYTHON) -m venv .venv
 	$(PIP) --upgrade 'pip>=25.1'
 	$(PIP) --group dev --editable '.[$(EXTRAS)]' --config-settings=wheel.cmake=false
-	command -v nvcc >/dev/null || test -n "$$CUDACXX" || test "$(TRT_PLUGINS_CUDA)" = OFF || \
-		$(PIP) 'cuda-toolkit[nvcc,cudart,cccl]==13.0.3'
 	touch $@
+
+# PyPI's nvcc, if the machine has no usable one. In .venv it would replace PyTorch's CUDA libraries.
+build/nvcc: | .venv/installed
+	missing=$$(.venv/bin/python cmake/nvcc.py) && { test -z "$$missing" || $(PIP) --target $@ "$$missing"; }
 
 # NVIDIA's lean runtimes, which load plugins without a GPU. Their tests skip where there is no wheel.
 build/tensorrt-lean/%: | .venv/installed
