@@ -143,8 +143,9 @@ def standing(stored: dict[str, Any]) -> str:
     compared = [result for result in measured if "peers" in result]
     losses = [result for result in compared if results.against_peer(result) > 1]
     text = (
-        f"Over all single ops' rows, types and layouts, we miss our own target in {sum(map(results.misses, measured))} of "
-        f"{len(measured)} cases, and lose to a peer in {len(losses)} of the {len(compared)} that have one."
+        "Over all single ops' rows, types and layouts, we miss our own target in "
+        f"{sum(map(results.misses, measured))} of {len(measured)} cases, "
+        f"and lose to a peer in {len(losses)} of the {len(compared)} that have one."
     )
     if losses:
         worst = max(losses, key=results.against_peer)
