@@ -14,6 +14,7 @@ from models import networks
 from trt_plugins import native
 from trt_plugins.onnx import graphs, storage
 from trt_plugins.onnx.half import BFLOAT16_OPSET
+from trt_plugins.onnx.portable.roi import FIRST_OPSET_WITHOUT_KERNEL
 from trt_plugins.onnx.report import Report
 from trt_plugins.runtime import samples
 
@@ -41,6 +42,9 @@ def write_portable(call, path, free):
     model = graphs.single_node_model(node, types)
     if call.features.dtype == torch.bfloat16:
         model.opset_imports[""] = BFLOAT16_OPSET
+    elif call.op == "RoiPyramid" and call.attributes["mode"] == "average":
+        # Below this opset its form has RoiAlign, which TensorRT runs as a plugin, and RTX has none.
+        model.opset_imports[""] = FIRST_OPSET_WITHOUT_KERNEL
     storage.write_model(model, path)
     return trt_plugins.convert(path, path, portable=True), ranges
 

@@ -30,7 +30,8 @@ def _sample(
     batch, axes, height, width = coords.shape
     centres = coords.permute(0, 2, 3, 1).reshape(batch * height * width, 1, 1, axes)
     if axes == 1:
-        centres = centres * g.constant([1, 0], _REAL)
+        # y is 0. A product with [1, 0] would give that too, but TensorRT-RTX 1.7 fails to build it.
+        centres = centres.apply("Pad", [0, 0, 0, 0, 0, 0, 0, 1])
     steps = np.stack(
         np.meshgrid(*(np.arange(-reach, reach + 1) for reach in radius[::-1]), indexing="ij"), -1
     )
