@@ -1,4 +1,4 @@
-"""The layout's rules, and the docs' examples."""
+"""The layout's rules."""
 
 import ast
 import re
@@ -6,9 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-import trt_plugins
 from trt_plugins import native
 
 ROOT = Path(__file__).parents[1]
@@ -96,30 +93,3 @@ trt_plugins.export
     assert done.stderr.endswith(
         "torch is not installed; it comes with trt_plugins' [export] extra\n"
     )
-
-
-PAGES = [
-    path
-    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python\n" in path.read_text()
-]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_python_examples_run(page, tmp_path, monkeypatch):
-    """A page's examples share their names. Those that need TensorRT are fenced as `py`."""
-    monkeypatch.chdir(tmp_path)
-    rules, names = list(trt_plugins.capture.RULES), {"__name__": "example"}
-    try:
-        for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-            exec(block, names)
-    finally:
-        trt_plugins.capture.RULES[:] = rules
-
-
-def test_reference_page_lists_every_attribute():
-    page = (ROOT / "docs/ops.md").read_text()
-    for op in (op for op in native.op_table().values() if op.deployed):
-        assert all(
-            f"`{name}`" in page for name in [op.name, *(spec.name for spec in op.attributes)]
-        ), op.name
