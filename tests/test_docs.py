@@ -3,9 +3,11 @@
 import re
 import shlex
 from collections import Counter
+from functools import partial
 
 import onnx
 import pytest
+import torch
 from support import docs
 
 from examples.train import endpoint_error
@@ -26,9 +28,10 @@ def test_examples_run(page, tmp_path):
     docs.run(page.read_text(), tmp_path)
 
 
-def test_int8_costs_the_accuracy_that_its_page_says(tmp_path):
+def test_int8_costs_the_accuracy_that_its_page_says(tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     # The page trains its model, and training magnifies the rounding of each processor.
-    names = docs.run((docs.ROOT / "docs/int8.md").read_text(), tmp_path, tolerance=0.1)
+    names = docs.run((docs.ROOT / "docs/int8.md").read_text(), tmp_path, margin=0.015)
     before, after = (endpoint_error(flow, names["truth"]) for flow in names["flows"].values())
     assert after <= 1.02 * before
     kinds = Counter(node.op_type for node in onnx.load(tmp_path / "flow_int8.onnx").graph.node)

@@ -45,27 +45,27 @@ def blocks_of(text):
     return [Block(pieces[at], pieces[at + 1], pieces[at - 1]) for at in range(1, len(pieces), 3)]
 
 
-def _is_same_number(printed, shown, tolerance):
+def _is_same_number(printed, shown, margin):
     if printed.isdigit() and shown.isdigit():
         return printed == shown
     if float(shown) < _ROUNDING:
         return float(printed) < _ROUNDING
-    return abs(float(printed) - float(shown)) <= tolerance * float(shown)
+    return abs(float(printed) - float(shown)) <= max(0.01 * float(shown), margin)
 
 
-def is_same_output(printed, shown, tolerance=0.01):
-    """Words and integers must be equal, and other figures within `tolerance` as a share."""
+def is_same_output(printed, shown, margin=0):
+    """Words and integers must be equal, and other figures within 1%, or within `margin`."""
     got, wanted = (
         _NUMBER.split(" ".join(_DEPENDS_ON_THE_MACHINE.sub("", text).split()))
         for text in (printed, shown)
     )
     return got[::2] == wanted[::2] and all(
-        _is_same_number(*pair, tolerance) for pair in zip(got[1::2], wanted[1::2], strict=True)
+        _is_same_number(*pair, margin) for pair in zip(got[1::2], wanted[1::2], strict=True)
     )
 
 
-def assert_same_output(printed, shown, tolerance=0.01):
-    assert is_same_output(printed, shown, tolerance), f"Printed:\n{printed}\nThe page has:\n{shown}"
+def assert_same_output(printed, shown, margin=0):
+    assert is_same_output(printed, shown, margin), f"Printed:\n{printed}\nThe page has:\n{shown}"
 
 
 def commands_of(block):
@@ -92,24 +92,24 @@ def _run_python(code, names):
     return printed.getvalue()
 
 
-def _run_block(block, following, names, tolerance):
+def _run_block(block, following, names, margin):
     if block.language == "python":
         printed = _run_python(block.code, names)
         if following and following.language == "text" and not following.lead.strip():
-            assert_same_output(printed, following.code, tolerance)
+            assert_same_output(printed, following.code, margin)
     elif block.language == "console":
         for command, shown in commands_of(block):
-            assert_same_output(_run_command(command), shown, tolerance)
+            assert_same_output(_run_command(command), shown, margin)
 
 
-def run(text, folder, tolerance=0.01):
+def run(text, folder, margin=0):
     """Runs a page's blocks in order, in `folder`. Gives the names that its Python code defined."""
     blocks, names = blocks_of(text), {"__name__": "example"}
     rules = list(trt_plugins.capture.RULES)
     try:
         with contextlib.chdir(folder):
             for block, following in zip(blocks, [*blocks[1:], None], strict=False):
-                _run_block(block, following, names, tolerance)
+                _run_block(block, following, names, margin)
     finally:
         trt_plugins.capture.RULES[:] = rules
     return names
