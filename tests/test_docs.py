@@ -84,3 +84,35 @@ def test_reference_page_lists_every_attribute():
         assert all(
             f"`{name}`" in page for name in [op.name, *(spec.name for spec in op.attributes)]
         ), op.name
+
+
+def prose_of(page):
+    return docs.FENCE.sub("", page.read_text())
+
+
+def links_of(page):
+    """The relative ones, as the file and the anchor."""
+    for target in re.findall(
+        r"\]\((?!\w+://)([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose_of(page))
+    ):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page.resolve(), anchor
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", docs.PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
+    for path, anchor in links_of(page):
+        assert path.exists(), path
+        assert not anchor or anchor in anchors_of(path), f"{path.name}#{anchor}"
+
+
+def test_readme_lists_every_page():
+    readme, *pages = docs.PAGES
+    table = readme.read_text().partition("## Documentation")[2]
+    assert [page.name for page in pages if f"](docs/{page.name})" not in table] == []
