@@ -289,7 +289,8 @@ assert not importlib.util.find_spec("alt_cuda_corr")
 if not has_cupy:
     assert not importlib.util.find_spec("cupy")
     import port
-    assert not isinstance(x, sys.modules["cupy"].ndarray)
+    assert not isinstance(x, port.cupy.ndarray)
+    assert not importlib.util.find_spec("cupy")
     try:
         port.launch()
     except trt_plugins.PluginError as error:

@@ -61,6 +61,13 @@ class _StandIn(types.ModuleType):
         return _unavailable(f"{self.__name__}.{name}")
 
 
+def _memoize(**_: Any) -> Callable[[Any], Any]:
+    """The ports call this as they load. By then they hold our `cupy`, and no one else must find it."""
+    if isinstance(sys.modules.get("cupy"), _StandIn):
+        del sys.modules["cupy"]
+    return lambda function: function
+
+
 _CONTENTS: dict[str, dict[str, Any]] = {
     "mmcv._ext": {
         "carafe_forward": _carafe_forward,
@@ -89,8 +96,8 @@ _LAST_RESORTS: dict[str, dict[str, Any]] = {
     },
     "corr_sampler": _extensions.CORR_SAMPLER,
     "cupy": {
-        "memoize": lambda **_: lambda function: function,
-        "util": types.SimpleNamespace(memoize=lambda **_: lambda function: function),
+        "memoize": _memoize,
+        "util": types.SimpleNamespace(memoize=_memoize),
         # einops and SciPy ask whether their arguments are of this type once CuPy is imported.
         "ndarray": type("ndarray", (), {}),
     },
