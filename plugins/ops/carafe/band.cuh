@@ -1,6 +1,7 @@
-// What the tensor-core kernels share. At scale 2, the windows of a patch of a few feature pixels in
-// a row span at most 8 columns. The masks of 8 of its outputs then form a banded matrix for each
-// row of the window.
+// What the tensor-core kernels share. A patch is a few adjacent feature pixels of a row, whose
+// windows together span at most 8 columns. At scale 2, and for one row of the window, the masks of
+// 8 of its outputs form an 8 x 8 matrix that is zero off a diagonal band. That matrix is called a
+// band.
 #pragma once
 
 #include "ops/carafe/carafe.h"
@@ -9,6 +10,7 @@
 
 namespace trt_plugins::carafe {
 
+// A quad is 4 adjacent feature pixels of a row.
 constexpr int kScale = 2, kQuad = 4;
 
 template <int kKernel>
@@ -19,7 +21,8 @@ struct Patch {
 
   // The column of an output, where the matrices of a row of patches lie side by side.
   static __device__ __forceinline__ int column_of(int y, int x) {
-    return x / kWidth * kTileLines + y % kHeight * kWidth + x % kWidth;
+    const int patch = x / kWidth;
+    return patch * kTileLines + y % kHeight * kWidth + x % kWidth;
   }
   // Where the first of a lane's two sums lies among those outputs.
   static __device__ __forceinline__ int own_y() {

@@ -1,3 +1,9 @@
+// CARAFE upsampling: its geometry and its plain kernel. Each output pixel is a weighted sum of a
+// window of kernel x kernel feature pixels. The weights, its masks, are shared by a group's
+// channels.
+//
+// A `sample_group` numbers the groups of all samples: sample * groups + group. A phase is one of
+// the scale x scale outputs of a feature pixel.
 #pragma once
 
 #include "ops/common/map.h"
@@ -24,12 +30,12 @@ struct Geometry {
   // Also the distance between two taps of one output pixel, in masks and in logits.
   HOST_DEVICE int64_t output_plane() const { return plane() * scale * scale; }
 
-  // The first tap of an output pixel in row-major masks. `slab` counts the groups of all samples.
-  HOST_DEVICE int64_t mask_offset(int64_t slab, int y, int x) const {
+  // The first tap of an output pixel in row-major masks.
+  HOST_DEVICE int64_t mask_offset(int64_t sample_group, int y, int x) const {
     const int64_t pixel = from_logits ? (y % scale * scale + x % scale) * plane() +
                                             int64_t{y / scale} * width + x / scale
                                       : int64_t{y} * width * scale + x;
-    return slab * kernel * kernel * output_plane() + pixel;
+    return sample_group * kernel * kernel * output_plane() + pixel;
   }
 };
 
@@ -42,8 +48,8 @@ struct Weights {
   Sum<T> largest = -INFINITY, total = 0;
 
   // In row-major masks.
-  HOST_DEVICE Weights(const Geometry& shape, const T* masks, int64_t slab, int y, int x)
-      : Weights(shape, masks + shape.mask_offset(slab, y, x), shape.output_plane()) {}
+  HOST_DEVICE Weights(const Geometry& shape, const T* masks, int64_t sample_group, int y, int x)
+      : Weights(shape, masks + shape.mask_offset(sample_group, y, x), shape.output_plane()) {}
 
   HOST_DEVICE Weights(const Geometry& shape, const T* first_tap, int64_t tap_step)
       : first(first_tap), step(tap_step), from_logits(shape.from_logits) {
@@ -96,10 +102,10 @@ struct Plain : Geometry {
             phases * masks.channel_step};
   }
 
-  // Up to kCount channels of a group, from its `first`. `slab` counts the groups of all samples.
+  // Up to kCount channels of a group, from its `first`.
   template <int kCount>
-  HOST_DEVICE void compute(int64_t slab, int first, int y, int x) const {
-    int64_t sample = slab;
+  HOST_DEVICE void compute(int64_t sample_group, int first, int y, int x) const {
+    int64_t sample = sample_group;
     const int group = take(sample, groups), first_channel = group * channels + first;
     const Weights<T> weights = weights_of(sample, group, y, x);
     Sum<T> sums[kCount] = {};

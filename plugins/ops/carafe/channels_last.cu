@@ -1,6 +1,9 @@
-// With channels last, a thread takes a vector of channels under the outputs of two neighbouring
-// feature pixels, and reads their windows through the L1 cache. Its block first puts the weights of
-// a tile of pixels into shared memory, where every vector finds them.
+// CARAFE with channels last, on CUDA cores. A thread takes a vector of channels under the outputs
+// of two neighbouring feature pixels, and reads their windows through the L1 cache. Its block first
+// puts the weights of a tile of pixels into shared memory, where every vector finds them.
+//
+// This kernel takes window sizes of 3, 5 and 7 at any scale whose weights fit, unless runs.cu or
+// channels_last_mma.cu does.
 #include "ops/carafe/channels_last.cuh"
 #include "ops/carafe/softmax.cuh"
 
@@ -98,7 +101,7 @@ __device__ __forceinline__ void stage_weights(const Plain<T>& shape, const Tilin
 template <class T, int kKernel, int kPhases, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 4)
     reassemble(const __grid_constant__ Plain<T> shape, const __grid_constant__ Tiling tiling) {
-  using C = Channels<T, kAligned>;
+  using OwnChannels = Channels<T, kAligned>;
   constexpr int kTaps = kKernel * kKernel, kSpan = kRun + kKernel - 1;
   Tile tile{int(blockIdx.x)};
   tile.group = take(tile.sample, tiling.groups);
@@ -118,29 +121,31 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int y = tile.top + row, x = tile.left + run * kRun;
     vector += slice * tiling.slice.value;
     if (vector >= tiling.vectors || y >= shape.height || x >= shape.width) continue;
-    const C channels(vector, tiling.vectors, shape.channels);
+    const OwnChannels channels(vector, tiling.vectors, shape.channels);
     const int first_channel = tile.group * shape.channels + channels.first;
     const int64_t first_output = shape.output.offset(tile.sample, first_channel, 0);
 
-    float sums[kRun][kPhases][C::kCount] = {};
+    float sums[kRun][kPhases][OwnChannels::kCount] = {};
     // Calls visit(sums, offset, whether it exists) for each of the thread's outputs.
     const auto for_each_output = [&](auto visit) {
 #pragma unroll
       for (int at = 0; at < kPhases; ++at) {
         int phase_y = set * kPhases + at;
         const int column = x * shape.scale + take(phase_y, tiling.scale),
-                  line = y * shape.scale + phase_y;
-        const int room =
-            phase_y < shape.scale && line < shape.output_height ? shape.output_width - column : 0;
+                  output_row = y * shape.scale + phase_y;
+        const int room = phase_y < shape.scale && output_row < shape.output_height
+                             ? shape.output_width - column
+                             : 0;
 #pragma unroll
         for (int p = 0; p < kRun; ++p)
-          visit(sums[p][at], (line * shape.output_width + column + p * shape.scale) * pitch,
+          visit(sums[p][at], (output_row * shape.output_width + column + p * shape.scale) * pitch,
                 p * shape.scale < room);
       }
     };
     if (shape.residual)
       for_each_output([&](float* values, int offset, bool exists) {
-        C::widen_all(channels.load(shape.residual + first_output + offset, exists), values);
+        OwnChannels::widen_all(channels.load(shape.residual + first_output + offset, exists),
+                               values);
       });
 
     const T* window = &shape.features(tile.sample, first_channel, 0) +
@@ -150,14 +155,14 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll(kAligned ? kKernel : 1)
     for (int i = 0; i < kKernel; ++i, window += shape.width * pitch, weights += kKernel * kPhases) {
       const int width = within(y + i - kKernel / 2, shape.height) ? shape.width : 0;
-      typename C::Loaded loaded[kSpan];
+      typename OwnChannels::Loaded loaded[kSpan];
 #pragma unroll
       for (int j = 0; j < kSpan; ++j)
         loaded[j] = channels.load(advanced(window, j, pitch), within(x + j - kKernel / 2, width));
 #pragma unroll
       for (int j = 0; j < kSpan; ++j) {
-        float values[C::kCount];
-        C::widen_all(loaded[j], values);
+        float values[OwnChannels::kCount];
+        OwnChannels::widen_all(loaded[j], values);
 #pragma unroll
         for (int p = 0; p < kRun; ++p) {
           if (!within(j - p, kKernel)) continue;
@@ -166,7 +171,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
           for (int at = 0; at < kPhases; ++at)
 #pragma unroll
-            for (int c = 0; c < C::kCount; ++c) sums[p][at][c] += of_phases[at] * values[c];
+            for (int c = 0; c < OwnChannels::kCount; ++c)
+              sums[p][at][c] += of_phases[at] * values[c];
         }
       }
     }
@@ -206,7 +212,7 @@ Tiling choose_tiling(const Geometry& shape, int vectors, bool aligned) {
 
 bool applies(const Call& call) {
   const Geometry shape(call);
-  return shape.kernel >= 3 && shape.kernel <= 7 && has_narrow_offsets(call) &&
+  return shape.kernel >= 3 && shape.kernel <= 7 && has_32_bit_offsets(call) &&
          kRun * weight_bytes_per_pixel(shape) <= kMostWeightBytes;
 }
 

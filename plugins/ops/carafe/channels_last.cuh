@@ -12,7 +12,7 @@ struct Tile {
 };
 
 // Whether offsets within a sample fit 32 bits, also where a tile's windows reach beyond it.
-inline bool has_narrow_offsets(const Call& call) {
+inline bool has_32_bit_offsets(const Call& call) {
   constexpr double kMostReach = 16;
   const Geometry shape(call);
   const double pixels =

@@ -1,7 +1,10 @@
-// Doubling with channels last, on tensor cores. A warp takes 64 channels of a patch, a few rows
-// high. A lane loads a vector of channels of two columns, and regroups them into matrix rows. The
-// products leave it with the same vector of two outputs, so features never pass through shared
-// memory.
+// CARAFE at scale 2 with channels last, on tensor cores. A warp takes 64 channels of a patch (see
+// band.cuh), a few rows high. A lane loads a vector of channels of two columns, and regroups them
+// into matrix rows. The products leave it with the same vector of two outputs, so features never
+// pass through shared memory.
+//
+// A block takes 4 x 8 feature pixels. This kernel takes half-precision calls with a window size of
+// 3, 5 or 7, whose groups are at least two whole vectors of channels.
 #include "ops/carafe/band.cuh"
 #include "ops/carafe/channels_last.cuh"
 
@@ -42,8 +45,8 @@ __global__ void __launch_bounds__(kThreads, kResidual      ? 2
     reassemble(const __grid_constant__ Plain<T> shape, const Tiling tiling) {
   using P = Patch<kKernel>;
   // A patch has this many matrices, one below the other.
-  constexpr int kLevels = kOutputRows / P::kHeight;
-  __shared__ uint4 bands[kLevels][kKernel][kPatches<kKernel> * kTileLines];
+  constexpr int kMatricesDown = kOutputRows / P::kHeight;
+  __shared__ uint4 bands[kMatricesDown][kKernel][kPatches<kKernel> * kTileLines];
   Tile tile{int(blockIdx.x)};
   const int share = take(tile.sample, tiling.shares);
   tile.group = take(tile.sample, tiling.groups);
@@ -63,12 +66,13 @@ __global__ void __launch_bounds__(kThreads, kResidual      ? 2
                     ((tile.top - kKernel / 2) * shape.width + column) * pitch;
 #pragma unroll
     for (int at = 0; at < 2 * (kRows + kKernel - 1); ++at) {
+      const int row = at / 2, which = at % 2;
       const bool inside = channel < shape.channels &&
-                          within(tile.top - kKernel / 2 + at / 2, shape.height) &&
-                          within(column + at % 2, shape.width);
-      loaded[at / 2][at % 2] = inside ? __ldg(reinterpret_cast<const uint4*>(advanced(
-                                            from + at % 2 * pitch, at / 2, shape.width * pitch)))
-                                      : uint4{};
+                          within(tile.top - kKernel / 2 + row, shape.height) &&
+                          within(column + which, shape.width);
+      loaded[row][which] = inside ? __ldg(reinterpret_cast<const uint4*>(
+                                        advanced(from + which * pitch, row, shape.width * pitch)))
+                                  : uint4{};
     }
   };
   load_features();
@@ -97,43 +101,46 @@ __global__ void __launch_bounds__(kThreads, kResidual      ? 2
                                               y * shape.output_width + x);
     const int columns = channel < shape.channels ? shape.output_width - x : 0,
               rows = shape.output_height - y;
-    const auto vector_at = [&](const T* map, int level, int which) {
+    const auto vector_at = [&](const T* map, int matrix_row, int which) {
       return reinterpret_cast<uint4*>(advanced(const_cast<T*>(map) + start + which * pitch,
-                                               level * P::kHeight, shape.output_width * pitch));
+                                               matrix_row * P::kHeight,
+                                               shape.output_width * pitch));
     };
-    uint4 residuals[kLevels][2];
+    uint4 residuals[kMatricesDown][2];
 #pragma unroll
-    for (int at = 0; kResidual && at < 2 * kLevels; ++at)
-      residuals[at / 2][at % 2] = at / 2 * P::kHeight < rows && at % 2 < columns
-                                      ? __ldcs(vector_at(shape.residual, at / 2, at % 2))
-                                      : uint4{};
+    for (int at = 0; kResidual && at < 2 * kMatricesDown; ++at) {
+      const int matrix_row = at / 2, which = at % 2;
+      residuals[matrix_row][which] = matrix_row * P::kHeight < rows && which < columns
+                                         ? __ldcs(vector_at(shape.residual, matrix_row, which))
+                                         : uint4{};
+    }
 
-    bool spoiled = false;
+    bool wrote_nan = false;
 #pragma unroll
-    for (int level = 0; level < kLevels; ++level) {
+    for (int matrix_row = 0; matrix_row < kMatricesDown; ++matrix_row) {
       SumTile sums[kVector / 2];
 #pragma unroll
       for (int i = 0; i < kKernel; ++i) {
-        const HalfColumnTile band = HalfColumnTile::load(&bands[level][i][patch * kTileLines]);
+        const HalfColumnTile band = HalfColumnTile::load(&bands[matrix_row][i][patch * kTileLines]);
 #pragma unroll
         for (int pair = 0; pair < kVector / 2; ++pair)
-          sums[pair].add_product<T>(features[level * P::kHeight / kScale + i][pair], band);
+          sums[pair].add_product<T>(features[matrix_row * P::kHeight / kScale + i][pair], band);
       }
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         float values[kVector] = {};
-        if constexpr (kResidual) unpack<kVector, T>(residuals[level][which], values);
+        if constexpr (kResidual) unpack<kVector, T>(residuals[matrix_row][which], values);
 #pragma unroll
         for (int c = 0; c < kVector; ++c)
           values[c] =
               kResidual ? values[c] + sums[c / 2].at(c % 2, which) : sums[c / 2].at(c % 2, which);
         const uint4 packed = pack<kVector, T>(values);
-        if (level * P::kHeight >= rows || which >= columns) continue;
-        spoiled |= has_nan<T>(packed);
-        __stcs(vector_at(shape.output.data, level, which), packed);
+        if (matrix_row * P::kHeight >= rows || which >= columns) continue;
+        wrote_nan |= has_nan<T>(packed);
+        __stcs(vector_at(shape.output.data, matrix_row, which), packed);
       }
     }
-    if (spoiled) recompute<P>(shape, tile, channel, x);
+    if (wrote_nan) recompute<P>(shape, tile, channel, x);
     __syncwarp();
     channel += tiling.shares.value * kBlockChannels<kKernel>;
     load_features();
@@ -142,7 +149,7 @@ __global__ void __launch_bounds__(kThreads, kResidual      ? 2
 
 bool applies(const Call& call) {
   const Geometry shape(call);
-  return fits_bands(call) && has_narrow_offsets(call) && has_aligned_vectors(call) &&
+  return fits_bands(call) && has_32_bit_offsets(call) && has_aligned_vectors(call) &&
          shape.channels % kVector == 0 && shape.channels >= 2 * kVector;
 }
 

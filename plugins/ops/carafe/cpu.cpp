@@ -1,5 +1,6 @@
-// With features repeated `scale` times along x, each tap is an elementwise product of a row of
-// masks and a shifted row of features. A task takes a band of rows, a few channels at a time.
+// Row-major CARAFE on the CPU, for any kernel and scale. With features repeated `scale` times along
+// x, each tap is an elementwise product of a row of masks and a shifted row of features. A task
+// takes a band of rows, a few channels at a time.
 #include "ops/carafe/carafe.h"
 #include "ops/common/simd.h"
 
@@ -9,13 +10,14 @@ namespace {
 constexpr int kChannels = 8, kBandRows = 8;
 
 // [output row][tap][x], normalised if they are logits.
-void gather_weights(const Geometry& shape, const float* masks, int64_t slab, int first_y, int rows,
-                    int pitch, float* to) {
+void gather_weights(const Geometry& shape, const float* masks, int64_t sample_group, int first_y,
+                    int rows, int pitch, float* to) {
   const int taps = shape.kernel * shape.kernel, width = shape.width * shape.scale;
   for (int y = first_y; y < first_y + rows; ++y, to += int64_t{taps} * pitch) {
     for (int64_t tap = 0; tap < taps; ++tap)
       for (int phase = 0; phase < (shape.from_logits ? shape.scale : 1); ++phase) {
-        const float* from = masks + shape.mask_offset(slab, y, phase) + tap * shape.output_plane();
+        const float* from =
+            masks + shape.mask_offset(sample_group, y, phase) + tap * shape.output_plane();
         if (!shape.from_logits)
           std::copy_n(from, width, to + tap * pitch);
         else
@@ -40,18 +42,19 @@ void repeat_row(const float* __restrict from, int width, int scale, float* __res
 }
 
 template <class S>
-void run_band(const Plain<float>& shape, int64_t slab, int top) {
+void run_band(const Plain<float>& shape, int64_t sample_group, int top) {
   const int rows = std::min(kBandRows, shape.height - top), scale = shape.scale,
             kernel = shape.kernel;
   const int width = shape.width * scale, pitch = round_up(width, S::kLanes), margin = kernel / 2;
   const int64_t line = pitch + 2 * margin * scale, taps = kernel * kernel;
   std::vector<float> weights(rows * scale * taps * pitch),
       repeated((rows + 2 * margin) * kChannels * line);
-  gather_weights(shape, shape.masks.data, slab, top * scale, rows * scale, pitch, weights.data());
+  gather_weights(shape, shape.masks.data, sample_group, top * scale, rows * scale, pitch,
+                 weights.data());
 
   for (int first = 0; first < shape.channels; first += kChannels) {
     const int channels = std::min(kChannels, shape.channels - first);
-    const int64_t first_plane = slab * shape.channels + first;
+    const int64_t first_plane = sample_group * shape.channels + first;
     for (int c = 0; c < channels; ++c)
       for (int y = std::max(top - margin, 0); y < std::min(top + rows + margin, shape.height); ++y)
         repeat_row(shape.features.data + (first_plane + c) * shape.plane() + y * shape.width,

@@ -2,6 +2,8 @@
 // keeps their masks in registers, as a [feature pixel, output] matrix, and multiplies it with the
 // outputs' gradient, a few channels at a time.
 //
+// A block takes 8 x 16 feature pixels, in some of the channels. products.cuh says when it applies.
+//
 // On an H200, fetching alone takes 70% of the time in half precision. In float32 the products take
 // 45%, and with one block per multiprocessor little overlaps them.
 #include "ops/carafe/products.cuh"
@@ -13,18 +15,18 @@ using namespace products;
 
 constexpr int kThreads = 256;
 // A block's feature pixels, and the side of the outputs that read a warp's.
-constexpr int kRows = 2 * kQuad, kColumns = 4 * kQuad, kReaders = (kQuad + 2 * kReach) * kScale;
+constexpr int kRows = 2 * kQuad, kColumns = 4 * kQuad, kOutputSide = (kQuad + 2 * kRadius) * kScale;
 // Loading the masks takes about as long as this many steps.
 constexpr int kSetupSteps = 3;
 
 template <class T>
 constexpr int kBlocksPerMultiprocessor = sizeof(T) == 2 ? 2 : 1;
 
-template <class T, bool kLast>
+template <class T, bool kChannelsLast>
 struct Shared {
   static constexpr int kBuffers = sizeof(T) == 2 ? 2 : 3;
-  using Grad = Staged<T, kLast, (kRows + 2 * kReach) * kScale, (kColumns + 2 * kReach) * kScale, 2,
-                      kPerVector<T>>;
+  using Grad = Staged<T, kChannelsLast, (kRows + 2 * kRadius) * kScale,
+                      (kColumns + 2 * kRadius) * kScale, 2, kPerVector<T>>;
   Grad grad[kBuffers];
   float results[Grad::kChannels][kRows * kColumns + 4];
 };
@@ -35,24 +37,25 @@ struct Tiling {
 };
 
 // A tile for each row of the outputs, or two for floats. `tile` has the warp's corner.
-template <bool kLast, class T, int kParts>
+template <bool kChannelsLast, class T, int kParts>
 __device__ __forceinline__ void load_weights(const Gradient<T>& shape, const Tile& tile,
-                                             RowTile (&weights)[kReaders][kParts]) {
+                                             RowTile (&weights)[kOutputSide][kParts]) {
   constexpr int kPerWord = 4 / sizeof(T);
-  const int kernel = shape.kernel, width = shape.width * kScale, top = (tile.top - kReach) * kScale;
+  const int kernel = shape.kernel, width = shape.width * kScale,
+            top = (tile.top - kRadius) * kScale;
   const int pixel_step = shape.masks.pixel_step, tap_step = shape.masks.channel_step;
   // The window's row for the first row of outputs, and the pixels of the tile's upper half.
-  const int first_i = own_line() / kQuad + kReach + kernel / 2;
+  const int first_i = own_line() / kQuad + kRadius + kernel / 2;
 #pragma unroll
   for (int chunk = 0; chunk < 2 * kParts; ++chunk) {
     const int column = chunk * kPerVector<T> + place_in_line() * kPerWord;
-    const int x = (tile.left - kReach) * kScale + column;
-    const int j = own_line() % kQuad - column / kScale + kReach + kernel / 2;
+    const int x = (tile.left - kRadius) * kScale + column;
+    const int j = own_line() % kQuad - column / kScale + kRadius + kernel / 2;
     const int rows = within(j, kernel) && within(x, width) ? shape.height * kScale : 0;
     const T* first =
         &shape.masks(tile.sample, (tile.group * kernel + first_i) * kernel + j, top * width + x);
 #pragma unroll
-    for (int row = 0; row < kReaders; ++row)
+    for (int row = 0; row < kOutputSide; ++row)
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int up = row / kScale - 2 * half;
@@ -60,7 +63,7 @@ __device__ __forceinline__ void load_weights(const Gradient<T>& shape, const Til
             within(up, kWindow + 1) && within(first_i - up, kernel) && within(top + row, rows);
         const T* from = advanced(first, 1, row * width * pixel_step - up * kernel * tap_step);
         unsigned& word = weights[row][chunk / 2].words[chunk % 2 * 2 + half];
-        if constexpr (kLast && kPerWord == 2)
+        if constexpr (kChannelsLast && kPerWord == 2)
           word = exists ? bits_as<unsigned>(std::array{__ldg(from), __ldg(from + pixel_step)}) : 0;
         else
           word = exists ? __ldg(reinterpret_cast<const unsigned*>(from)) : 0;
@@ -72,26 +75,27 @@ __device__ __forceinline__ void load_weights(const Gradient<T>& shape, const Til
 template <class T>
 __device__ __noinline__ void recompute(const FeaturesGradient<T>& shape, Tile at, int channel,
                                        int count) {
-  const bool is_last = shape.result.channels_last;
+  const bool is_channels_last = shape.result.channels_last;
   for (int step = 0; step < count; ++step)
-    shape.template compute<1>(at.sample, at.group, channel + (is_last ? step : 0), at.top,
-                              at.left + (is_last ? 0 : step));
+    shape.template compute<1>(at.sample, at.group, channel + (is_channels_last ? step : 0), at.top,
+                              at.left + (is_channels_last ? 0 : step));
 }
 
 // Each thread writes one vector of a step's results, of at most `channels` from `first` on.
-template <class T, bool kLast>
+template <class T, bool kChannelsLast>
 __device__ __forceinline__ void write(const FeaturesGradient<T>& shape, const Tile& tile, int first,
-                                      int channels, const Shared<T, kLast>& shared) {
+                                      int channels, const Shared<T, kChannelsLast>& shared) {
   constexpr int kVector = kPerVector<T>, kPixels = kRows * kColumns;
-  const int channel = kLast ? threadIdx.x % 2 * kVector : threadIdx.x * kVector / kPixels;
-  const int pixel = kLast ? threadIdx.x / 2 : threadIdx.x * kVector % kPixels;
+  const int channel = kChannelsLast ? threadIdx.x % 2 * kVector : threadIdx.x * kVector / kPixels;
+  const int pixel = kChannelsLast ? threadIdx.x / 2 : threadIdx.x * kVector % kPixels;
   const int y = tile.top + pixel / kColumns, x = tile.left + pixel % kColumns;
   if (channel >= channels || y >= shape.height || x >= shape.width) return;
   float values[kVector], total = 0;
 #pragma unroll
   for (int at = 0; at < kVector; ++at)
-    total += values[at] = shared.results[channel + (kLast ? at : 0)][pixel + (kLast ? 0 : at)];
-  const int valid = kLast ? kVector : min(kVector, shape.width - x);
+    total += values[at] =
+        shared.results[channel + (kChannelsLast ? at : 0)][pixel + (kChannelsLast ? 0 : at)];
+  const int valid = kChannelsLast ? kVector : min(kVector, shape.width - x);
   if (isnan(total))
     return recompute(shape, {tile.sample, tile.group, y, x}, first + channel, valid);
   store_run<kVector>(&shape.result(tile.sample, tile.group * shape.channels + first + channel,
@@ -99,13 +103,13 @@ __device__ __forceinline__ void write(const FeaturesGradient<T>& shape, const Ti
                      valid, values);
 }
 
-template <class T, bool kLast>
+template <class T, bool kChannelsLast>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
     gather(const __grid_constant__ FeaturesGradient<T> shape, const Tiling tiling) {
-  using Memory = Shared<T, kLast>;
+  using Memory = Shared<T, kChannelsLast>;
   constexpr int kStep = Memory::Grad::kChannels, kDepth = kProductDepth<T>;
   // A row of outputs gives two products: of 8 channels each, or for floats of 8 outputs each.
-  constexpr bool kSplitsRows = kDepth < kReaders;
+  constexpr bool kSplitsRows = kDepth < kOutputSide;
   Memory& shared = *dynamic_shared<Memory>();
   Tile tile{int(blockIdx.x)};
   const int first = take(tile.sample, tiling.shares) * tiling.channels;
@@ -117,15 +121,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
 
   const auto fetch = [&](int step) {
     if (step * kStep < channels)
-      shared.grad[step % Memory::kBuffers].template fetch_grad<kThreads, kReach * kScale>(
+      shared.grad[step % Memory::kBuffers].template fetch_grad<kThreads, kRadius * kScale>(
           shape, tile.sample, tile.group * shape.channels + first + step * kStep,
-          channels - step * kStep, (tile.top - kReach) * kScale, (tile.left - kReach) * kScale);
+          channels - step * kStep, (tile.top - kRadius) * kScale, (tile.left - kRadius) * kScale);
     commit_copies();
   };
 #pragma unroll 1
   for (int step = 0; step < 2; ++step) fetch(step);
-  RowTile weights[kReaders][kReaders / kDepth];
-  load_weights<kLast>(shape, {tile.sample, tile.group, tile.top + top, tile.left + left}, weights);
+  RowTile weights[kOutputSide][kOutputSide / kDepth];
+  load_weights<kChannelsLast>(shape, {tile.sample, tile.group, tile.top + top, tile.left + left},
+                              weights);
 
 #pragma unroll 1
   for (int step = 0; step * kStep < channels; ++step) {
@@ -138,9 +143,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
     // Odd and even rows have sums of their own, so that products overlap.
     SumTile sums[2][2];
 #pragma unroll
-    for (int row = 0; row < kReaders; ++row) {
+    for (int row = 0; row < kOutputSide; ++row) {
       unsigned words[4];
-      load_four<T, !kLast>(
+      load_four<T, !kChannelsLast>(
           [&](int matrix, int line, int depth) {
             const int chunk = kSplitsRows ? matrix : matrix % 2;
             return shared.grad[buffer].at(line + (kSplitsRows ? 0 : matrix / 2 * kTileLines),
@@ -170,17 +175,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<T>)
   }
 }
 
-template <bool kLast>
+template <bool kChannelsLast>
 void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
-    constexpr int kStep = Shared<T, kLast>::Grad::kChannels;
+    constexpr int kStep = Shared<T, kChannelsLast>::Grad::kChannels;
     const FeaturesGradient<T> shape(call);
     const int across = ceil_div(shape.width, kColumns), down = ceil_div(shape.height, kRows);
     const int64_t tiles = int64_t{across} * down * shape.groups * shape.batch;
     const int channels = items_per_block(shape.channels, kStep, tiles, kBlocksPerMultiprocessor<T>,
                                          kSetupSteps * kStep);
     const int shares = ceil_div(shape.channels, channels);
-    launch(gather<T, kLast>, call, {tiles * shares, kThreads, sizeof(Shared<T, kLast>)}, shape,
+    launch(gather<T, kChannelsLast>, call,
+           {tiles * shares, kThreads, sizeof(Shared<T, kChannelsLast>)}, shape,
            {shares, across, down, shape.groups, channels});
   });
   clear_padding(call);

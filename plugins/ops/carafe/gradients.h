@@ -29,12 +29,12 @@ struct FeaturesGradient : Gradient<T> {
       : Gradient<T>(call),
         count(this->plane() * this->batch * this->groups * ceil_div(this->channels, kChannels)) {}
 
-  HOST_DEVICE void operator()(int64_t slab) const {
+  HOST_DEVICE void operator()(int64_t sample_group) const {
     const Geometry& shape = *this;
-    const int x = take(slab, shape.width), y = take(slab, shape.height);
-    const int first = take(slab, ceil_div(shape.channels, kChannels)) * kChannels;
-    const int group = take(slab, shape.groups);
-    compute<kChannels>(slab, group, first, y, x);
+    const int x = take(sample_group, shape.width), y = take(sample_group, shape.height);
+    const int first = take(sample_group, ceil_div(shape.channels, kChannels)) * kChannels;
+    const int group = take(sample_group, shape.groups);
+    compute<kChannels>(sample_group, group, first, y, x);
   }
 
   // Up to kCount channels of a group, from its `first`.
@@ -74,13 +74,14 @@ struct MasksGradient : Gradient<T> {
         count(this->output_plane() * this->batch * this->groups * this->kernel *
               ceil_div(this->kernel, kTaps)) {}
 
-  HOST_DEVICE void operator()(int64_t slab) const {
+  HOST_DEVICE void operator()(int64_t sample_group) const {
     const Geometry& shape = *this;
-    const int x = take(slab, shape.width * shape.scale);
-    const int first = take(slab, ceil_div(shape.kernel, kTaps)) * kTaps,
-              i = take(slab, shape.kernel);
-    const int y = take(slab, shape.height * shape.scale), group = take(slab, shape.groups);
-    compute<kTaps>(slab, group, i, first, y, x);
+    const int x = take(sample_group, shape.width * shape.scale);
+    const int first = take(sample_group, ceil_div(shape.kernel, kTaps)) * kTaps,
+              i = take(sample_group, shape.kernel);
+    const int y = take(sample_group, shape.height * shape.scale),
+              group = take(sample_group, shape.groups);
+    compute<kTaps>(sample_group, group, i, first, y, x);
   }
 
   // Up to kCount taps of the kernel's row i, from its `first`.
@@ -117,11 +118,12 @@ struct NormalizedMasks : Geometry {
         result(call.outputs[0].as<T>()),
         count(output_plane() * batch * groups) {}
 
-  HOST_DEVICE void operator()(int64_t slab) const {
-    const int x = take(slab, width * scale), y = take(slab, height * scale), taps = kernel * kernel;
-    const Weights<T> weights(*this, logits, slab, y, x);
+  HOST_DEVICE void operator()(int64_t sample_group) const {
+    const int x = take(sample_group, width * scale), y = take(sample_group, height * scale),
+              taps = kernel * kernel;
+    const Weights<T> weights(*this, logits, sample_group, y, x);
     for (int tap = 0; tap < taps; ++tap)
-      result[(slab * taps + tap) * output_plane() + int64_t{y} * width * scale + x] =
+      result[(sample_group * taps + tap) * output_plane() + int64_t{y} * width * scale + x] =
           T(weights[tap]);
   }
 };
@@ -134,15 +136,16 @@ struct LogitsGradient : Gradient<T> {
   explicit LogitsGradient(const Call& call)
       : Gradient<T>(call), count(this->output_plane() * this->batch * this->groups) {}
 
-  HOST_DEVICE void operator()(int64_t slab) const {
+  HOST_DEVICE void operator()(int64_t sample_group) const {
     const Geometry& shape = *this;
-    const int x = take(slab, shape.width * shape.scale), y = take(slab, shape.height * shape.scale);
+    const int x = take(sample_group, shape.width * shape.scale),
+              y = take(sample_group, shape.height * shape.scale);
     const int taps = shape.kernel * shape.kernel;
     const int64_t step = shape.output_plane();
-    const Weights<T> weights(shape, this->masks.data, slab, y, x);
+    const Weights<T> weights(shape, this->masks.data, sample_group, y, x);
     const T* incoming =
-        this->grad.data + slab * taps * step + int64_t{y} * shape.width * shape.scale + x;
-    T* outgoing = this->result.data + shape.mask_offset(slab, y, x);
+        this->grad.data + sample_group * taps * step + int64_t{y} * shape.width * shape.scale + x;
+    T* outgoing = this->result.data + shape.mask_offset(sample_group, y, x);
     Sum<T> mean = 0;
     for (int tap = 0; tap < taps; ++tap) mean += weights[tap] * widen(incoming[tap * step]);
     for (int tap = 0; tap < taps; ++tap)

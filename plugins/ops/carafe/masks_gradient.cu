@@ -1,5 +1,8 @@
 // The masks' gradient on tensor cores. A quad's 16 outputs meet 8 columns of features in each row
 // of their window. A warp sums those products over all channels, and keeps the ones that are taps.
+//
+// A quad is 4 adjacent feature pixels of a row. A block takes 4 rows of 2 or 4 quads. products.cuh
+// says when it applies.
 #include "ops/carafe/products.cuh"
 
 namespace trt_plugins::carafe {
@@ -11,17 +14,17 @@ using namespace products;
 constexpr int kWarpRows = 2, kRows = 2 * kWarpRows, kBuffers = 2;
 
 // A block has a thread for each output. Its shape makes the pieces that it reads whole cache lines.
-template <class T, bool kLast>
+template <class T, bool kChannelsLast>
 struct Block {
-  static constexpr int kQuads = kLast ? 2 : 4, kChunks = kLast ? 8 : 4;
+  static constexpr int kQuads = kChannelsLast ? 2 : 4, kChunks = kChannelsLast ? 8 : 4;
   static constexpr int kColumns = kQuads * kQuad, kOutputWidth = kColumns * kScale;
   static constexpr int kThreads = kRows * kScale * kOutputWidth;
   // Rows of features start anywhere, so they are always staged channels-last.
-  using Features = Staged<T, true, kRows + 2 * kReach, kColumns + 2 * kReach, kChunks>;
+  using Features = Staged<T, true, kRows + 2 * kRadius, kColumns + 2 * kRadius, kChunks>;
 
   union {
     struct {
-      Staged<T, kLast, kRows * kScale, kOutputWidth, kChunks, kTileLines> grad;
+      Staged<T, kChannelsLast, kRows * kScale, kOutputWidth, kChunks, kTileLines> grad;
       Features features;
     } buffers[kBuffers];
     float results[kWindow * kWindow][kThreads + 1];
@@ -35,38 +38,38 @@ struct Tiling {
 // Row-major features on their way to shared memory. A thread takes one word of pixels, of 16
 // channels.
 template <class T>
-struct TurnedFeatures {
+struct TransposedFeatures {
   using Features = Block<T, false>::Features;
-  static constexpr int kWidth = Block<T, false>::kColumns + 2 * kReach;
+  static constexpr int kWidth = Block<T, false>::kColumns + 2 * kRadius;
   static constexpr int kPerWord = 4 / sizeof(T), kChannels = Features::kChannels / kPerWord;
   const int pixel = threadIdx.x * kPerWord % Features::kPixels;
   const int channel = threadIdx.x * kPerWord / Features::kPixels * kChannels;
-  unsigned waiting[kChannels];
+  unsigned fetched[kChannels];
 
   __device__ __forceinline__ void fetch(const Gradient<T>& shape, const Tile& tile, int first,
                                         int channels) {
     if (channel >= Features::kChannels) return;
-    const int y = tile.top - kReach + pixel / kWidth, x = tile.left - kReach + pixel % kWidth;
+    const int y = tile.top - kRadius + pixel / kWidth, x = tile.left - kRadius + pixel % kWidth;
     const int readable = within(y, shape.height) && within(x, shape.width) ? channels - channel : 0;
     const T* from = &shape.features(tile.sample, first + channel, y * shape.width + x);
     const int step = shape.features.channel_step;
     if (shape.width % kPerWord == 0 && is_aligned<kPerWord>(shape.features.data)) {
 #pragma unroll
       for (int c = 0; c < kChannels; ++c, from += step)
-        waiting[c] = c < readable ? __ldg(reinterpret_cast<const unsigned*>(from)) : 0;
+        fetched[c] = c < readable ? __ldg(reinterpret_cast<const unsigned*>(from)) : 0;
     } else if constexpr (kPerWord == 2) {
       const auto* halves = reinterpret_cast<const unsigned short*>(from);
 #pragma unroll
       for (int c = 0; c < kChannels; ++c, halves += step)
-        waiting[c] = (c < readable ? __ldg(halves) : 0u) |
+        fetched[c] = (c < readable ? __ldg(halves) : 0u) |
                      (c < readable && x + 1 < shape.width ? __ldg(halves + 1) : 0u) << 16;
     }
   }
 
   // Word `at` of the channels of the thread's first or second pixel.
   __device__ __forceinline__ unsigned word_of(int which, int at) const {
-    if constexpr (kPerWord == 1) return waiting[at];
-    return __byte_perm(waiting[kPerWord * at], waiting[kPerWord * at + kPerWord - 1],
+    if constexpr (kPerWord == 1) return fetched[at];
+    return __byte_perm(fetched[kPerWord * at], fetched[kPerWord * at + kPerWord - 1],
                        which ? 0x7632 : 0x5410);
   }
 
@@ -90,16 +93,17 @@ __device__ __noinline__ void recompute(const MasksGradient<T>& shape, Tile outpu
 }
 
 // Adjacent threads write adjacent elements.
-template <class T, bool kLast>
+template <class T, bool kChannelsLast>
 __device__ __forceinline__ void write(const MasksGradient<T>& shape, const Tiling& tiling,
-                                      const Tile& tile, const Block<T, kLast>& shared) {
-  constexpr int kThreads = Block<T, kLast>::kThreads, kOutputWidth = Block<T, kLast>::kOutputWidth;
+                                      const Tile& tile, const Block<T, kChannelsLast>& shared) {
+  constexpr int kThreads = Block<T, kChannelsLast>::kThreads,
+                kOutputWidth = Block<T, kChannelsLast>::kOutputWidth;
   const int taps = tiling.taps.value, width = shape.width * kScale;
   T* result = &shape.result(tile.sample, tile.group * taps, 0);
 #pragma unroll 5
   for (int round = 0; round < taps; ++round) {
-    int output = kLast ? round * kThreads + threadIdx.x : threadIdx.x;
-    const int tap = kLast ? take(output, tiling.taps) : round;
+    int output = kChannelsLast ? round * kThreads + threadIdx.x : threadIdx.x;
+    const int tap = kChannelsLast ? take(output, tiling.taps) : round;
     const int y = tile.top * kScale + output / kOutputWidth;
     const int x = tile.left * kScale + output % kOutputWidth;
     if (y >= shape.height * kScale || x >= width) continue;
@@ -112,10 +116,10 @@ __device__ __forceinline__ void write(const MasksGradient<T>& shape, const Tilin
   }
 }
 
-template <class T, bool kLast>
-__global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 2)
+template <class T, bool kChannelsLast>
+__global__ void __launch_bounds__((Block<T, kChannelsLast>::kThreads), kChannelsLast ? 4 : 2)
     correlate(const __grid_constant__ MasksGradient<T> shape, const Tiling tiling) {
-  using B = Block<T, kLast>;
+  using B = Block<T, kChannelsLast>;
   constexpr int kColumns = B::kColumns, kOutputWidth = B::kOutputWidth;
   constexpr int kStep = B::Features::kChannels, kVector = kPerVector<T>;
   B& shared = *dynamic_shared<B>();
@@ -126,21 +130,21 @@ __global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 2)
   const int warp = threadIdx.x / kWarp;
   const int top = warp / B::kQuads * kWarpRows, left = warp % B::kQuads * kQuad;
 
-  TurnedFeatures<T> turned;
+  TransposedFeatures<T> transposed;
   const auto fetch = [&](int step, int buffer) {
     const int first = tile.group * shape.channels + step * kStep;
     const int channels = shape.channels - step * kStep;
-    if constexpr (kLast)
+    if constexpr (kChannelsLast)
       shared.buffers[buffer].features.template fetch<B::kThreads>(
           shape.features, shape.height, shape.width, tile.sample, first, channels,
-          tile.top - kReach, tile.left - kReach);
+          tile.top - kRadius, tile.left - kRadius);
     else
-      turned.fetch(shape, tile, first, channels);
+      transposed.fetch(shape, tile, first, channels);
     shared.buffers[buffer].grad.template fetch_grad<B::kThreads, kVector>(
         shape, tile.sample, first, channels, tile.top * kScale, tile.left * kScale);
   };
   const auto publish = [&](int buffer) {
-    if constexpr (!kLast) turned.publish(shared.buffers[buffer].features);
+    if constexpr (!kChannelsLast) transposed.publish(shared.buffers[buffer].features);
   };
 
   SumTile sums[kWarpRows][kWindow];
@@ -150,7 +154,7 @@ __global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 2)
     for (int first = 0; first < kStep; first += kProductDepth<T>) {
       const auto outputs_of = [&](int row) {
         RowTile outputs;
-        load_four<T, kLast>(
+        load_four<T, kChannelsLast>(
             [&](int matrix, int line, int depth) {
               return grad.at(first + matrix / 2 * kVector + depth,
                              (top + row) * kScale + matrix % 2, left * kScale + line);
@@ -160,7 +164,7 @@ __global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 2)
       };
       const Exact<T, RowTile> outputs[kWarpRows] = {outputs_of(0), outputs_of(1)};
 #pragma unroll
-      for (int pair = 0; pair < kWarpRows + 2 * kReach; pair += 2) {
+      for (int pair = 0; pair < kWarpRows + 2 * kRadius; pair += 2) {
         ColumnTile lines[2];
         ColumnTile::load_pair(
             [&](int which, int line, int chunk) {
@@ -179,7 +183,7 @@ __global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 2)
     }
   });
 
-  const int margin = kReach - shape.kernel / 2;
+  const int margin = kRadius - shape.kernel / 2;
 #pragma unroll
   for (int at = 0; at < kWarpRows * kWindow; ++at)
 #pragma unroll
@@ -195,15 +199,15 @@ __global__ void __launch_bounds__((Block<T, kLast>::kThreads), kLast ? 4 : 2)
   write(shape, tiling, tile, shared);
 }
 
-template <bool kLast>
+template <bool kChannelsLast>
 void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     const MasksGradient<T> shape(call);
-    const int across = ceil_div(shape.width, Block<T, kLast>::kColumns),
+    const int across = ceil_div(shape.width, Block<T, kChannelsLast>::kColumns),
               down = ceil_div(shape.height, kRows);
-    launch(correlate<T, kLast>, call,
-           {int64_t{across} * down * shape.groups * shape.batch, Block<T, kLast>::kThreads,
-            sizeof(Block<T, kLast>)},
+    launch(correlate<T, kChannelsLast>, call,
+           {int64_t{across} * down * shape.groups * shape.batch, Block<T, kChannelsLast>::kThreads,
+            sizeof(Block<T, kChannelsLast>)},
            shape, {across, down, shape.groups, shape.kernel * shape.kernel});
   });
   clear_padding(call);

@@ -1,6 +1,10 @@
-// Doubling row-major maps on tensor cores. 16 channels of a patch's outputs are a product of
-// [channel, row x column] features and the bands, which a warp keeps in registers while it walks
-// the channels.
+// Row-major CARAFE at scale 2, on tensor cores. band.cuh says what a patch and a band are. 16
+// channels of a patch's outputs are a product of [channel, row x column] features and the bands,
+// which a warp keeps in registers while it loops over the channels.
+//
+// A block takes a tile that is 16 feature pixels wide, in some of the channels, and a warp one or
+// two of its rows. This kernel takes half-precision calls with a window size of 3, 5 or 7 and at
+// least 8 channels per group.
 #include "ops/carafe/band.cuh"
 
 namespace trt_plugins::carafe {
@@ -19,11 +23,11 @@ struct Layout : Patch<kKernel> {
   // A warp takes some rows of the block's tile, as patches side by side and matrices below them.
   static constexpr int kWarpRows = kKernel <= 5 ? 2 : 1, kTileRows = kWarps * kWarpRows;
   static constexpr int kOutputRows = kWarpRows * kScale;
-  static constexpr int kPatches = kTileWidth / P::kPixels, kLevels = kOutputRows / P::kHeight;
+  static constexpr int kPatches = kTileWidth / P::kPixels, kMatricesDown = kOutputRows / P::kHeight;
   static constexpr int kRowPairs = (kTileWidth - P::kPixels + kTileLines) / 2;
   static constexpr int kResultPairs = kOutputRows * kTileWidth + 4;
 
-  using Bands = HalfColumnTile[kLevels][kKernel][kPatches];
+  using Bands = HalfColumnTile[kMatricesDown][kKernel][kPatches];
   union OfWarp {
     uint4 columns[kKernel][kPatches * kTileLines];
     unsigned results[kChannels][kResultPairs];
@@ -46,16 +50,17 @@ __device__ __forceinline__ ColumnTile joined(HalfColumnTile first, HalfColumnTil
 // A lane reads the masks of one column of outputs, so that loads are contiguous and a softmax stays
 // within the lane. They become tiles on their way through `scratch`.
 template <class T, int kKernel, class L = Layout<kKernel>>
-__device__ __forceinline__ void load_bands(const Geometry& shape, const T* masks, int64_t slab,
-                                           int first_y, int first_x, typename L::OfWarp& scratch,
-                                           typename L::Bands& bands) {
+__device__ __forceinline__ void load_bands(const Geometry& shape, const T* masks,
+                                           int64_t sample_group, int first_y, int first_x,
+                                           typename L::OfWarp& scratch, typename L::Bands& bands) {
   constexpr int kOutputRows = L::kOutputRows, kPerLoad = kWarp / kTileLines;
   const int lane = threadIdx.x % kWarp, step = shape.output_plane();
   T own[kOutputRows][kKernel * kKernel];
 #pragma unroll
   for (int y = 0; y < kOutputRows; ++y) {
-    const T* from = masks + shape.mask_offset(slab, min(first_y + y, shape.height * kScale - 1),
-                                              min(first_x + lane, shape.width * kScale - 1));
+    const T* from =
+        masks + shape.mask_offset(sample_group, min(first_y + y, shape.height * kScale - 1),
+                                  min(first_x + lane, shape.width * kScale - 1));
 #pragma unroll
     for (int tap = 0; tap < kKernel * kKernel; ++tap, from += step) own[y][tap] = __ldg(from);
   }
@@ -82,7 +87,7 @@ __device__ __forceinline__ void load_bands(const Geometry& shape, const T* masks
 
 // A warp's outputs of some channels, which start at (channel, y, x).
 struct Corner {
-  int64_t slab;
+  int64_t sample_group;
   int channel, channels, y, x;
 };
 
@@ -92,7 +97,7 @@ __device__ __noinline__ void recompute(const Plain<T>& plain, Corner corner, int
   const int x = corner.x + threadIdx.x % kWarp, end_y = min(corner.y + rows, plain.output_height);
   for (int c = 0; x < plain.output_width && c < corner.channels; ++c)
     for (int y = corner.y; y < end_y; ++y)
-      plain.template compute<1>(corner.slab, corner.channel + c, y, x);
+      plain.template compute<1>(corner.sample_group, corner.channel + c, y, x);
 }
 
 // Adjacent lanes write adjacent pieces of a row, so that each store fills whole sectors. Says
@@ -107,14 +112,14 @@ __device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corne
   // The residuals of this many channels are fetched together.
   constexpr int kBatch = kResidual ? 4 * kAdvance : kChannels;
   const int width = plain.output_width, height = plain.output_height, plane = width * height;
-  bool spoiled = false;
+  bool wrote_nan = false;
 #pragma unroll
   for (int piece = threadIdx.x % kWarp, end = piece + kPerChannel; piece < end; piece += kWarp) {
     const int first = piece / kPerChannel, x = corner.x + piece % kPerRow * kPiece,
               y = corner.y + piece / kPerRow % kOutputRows;
     const int channels = x < width && y < height ? corner.channels : 0;
     const int64_t start =
-        (corner.slab * plain.channels + corner.channel + first) * plane + y * width + x;
+        (corner.sample_group * plain.channels + corner.channel + first) * plane + y * width + x;
     T* to = plain.output.data + start;
     const T* residual = plain.residual + start;
 #pragma unroll(kResidual ? 1 : 2)
@@ -129,13 +134,13 @@ __device__ __forceinline__ bool write(const Plain<T>& plain, const Corner& corne
         const Piece packed =
             reinterpret_cast<const Piece*>(results[first + batch + c])[piece % kPerChannel];
         if (first + batch + c >= channels) continue;
-        spoiled |= has_nan<T>(packed);
+        wrote_nan |= has_nan<T>(packed);
         __stcs(reinterpret_cast<Piece*>(to),
                kResidual ? add_packed<T>(packed, addends[c / kAdvance]) : packed);
       }
     }
   }
-  return spoiled;
+  return wrote_nan;
 }
 
 template <class T, int kKernel, bool kResidual>
@@ -152,7 +157,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int first_channel = take(block, tiling.chunks) * tiling.channels;
   const int left = take(block, tiling.across) * kTileWidth,
             top = take(block, tiling.down) * kTileRows;
-  const int64_t slab = block, first_plane = slab * shape.channels + first_channel;
+  const int64_t sample_group = block, first_plane = sample_group * shape.channels + first_channel;
   const int channels = min(tiling.channels, shape.channels - first_channel);
   const int plane = shape.plane(), output_width = plain.output_width;
 
@@ -185,11 +190,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 
   const int first_y = (top + warp * kWarpRows) * kScale;
   typename L::Bands bands;
-  load_bands<T, kKernel>(shape, plain.masks.data, slab, first_y, left * kScale, of_warp[warp],
-                         bands);
+  load_bands<T, kKernel>(shape, plain.masks.data, sample_group, first_y, left * kScale,
+                         of_warp[warp], bands);
   auto& results = of_warp[warp].results;
 
-  bool spoiled = false;
+  bool wrote_nan = false;
   for (int channel = 0, buffer = 0; channel < channels; channel += kChannels, buffer ^= 1) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c)
@@ -209,15 +214,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
                      staged[buffer][kTileLines + own_line()][pair]};
       }
 #pragma unroll
-      for (int level = 0; level < L::kLevels; ++level) {
-        const int y = level * L::kHeight;
+      for (int matrix_row = 0; matrix_row < L::kMatricesDown; ++matrix_row) {
+        const int y = matrix_row * L::kHeight;
         const HalfRowTile* window = rows + y / kScale;
         SumTile sums;
 #pragma unroll
         for (int i = 0; i + 1 < kKernel; i += 2)
           sums.add_product<T>(joined(window[i], window[i + 1]),
-                              joined(bands[level][i][patch], bands[level][i + 1][patch]));
-        sums.add_product<T>(window[kKernel - 1], bands[level][kKernel - 1][patch]);
+                              joined(bands[matrix_row][i][patch], bands[matrix_row][i + 1][patch]));
+        sums.add_product<T>(window[kKernel - 1], bands[matrix_row][kKernel - 1][patch]);
         const int pair = (y + L::own_y()) * kTileWidth + (patch * L::kWidth + L::own_x()) / 2;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -228,15 +233,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     }
     __syncwarp();
 
-    const Corner corner{slab, first_channel + channel, min(kChannels, channels - channel), first_y,
-                        left * kScale};
-    spoiled |= output_width % 8 == 0   ? write<8, kResidual, L>(plain, corner, results)
-               : output_width % 4 == 0 ? write<4, kResidual, L>(plain, corner, results)
-                                       : write<2, kResidual, L>(plain, corner, results);
+    const Corner corner{sample_group, first_channel + channel, min(kChannels, channels - channel),
+                        first_y, left * kScale};
+    wrote_nan |= output_width % 8 == 0   ? write<8, kResidual, L>(plain, corner, results)
+                 : output_width % 4 == 0 ? write<4, kResidual, L>(plain, corner, results)
+                                         : write<2, kResidual, L>(plain, corner, results);
   }
-  if (__any_sync(kWholeWarp, spoiled)) {
+  if (__any_sync(kWholeWarp, wrote_nan)) {
     __syncwarp();
-    recompute(plain, {slab, first_channel, channels, first_y, left * kScale}, L::kOutputRows);
+    recompute(plain, {sample_group, first_channel, channels, first_y, left * kScale},
+              L::kOutputRows);
   }
 }
 

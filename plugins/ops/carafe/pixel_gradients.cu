@@ -1,5 +1,7 @@
-// The two gradients at scales 1 and 2, in 32-bit offsets. A thread takes whole feature pixels, so
-// the outputs of each are one load per row.
+// The two row-major gradients at scales 1 and 2, on CUDA cores and in 32-bit offsets. They take the
+// calls that the kernels of products.cuh do not. A thread takes one feature pixel, in 16 channels
+// for the features' gradient and under 5 taps for the masks'. That pixel's outputs are one load per
+// row.
 #include "ops/carafe/gradients.h"
 #include "ops/common/vector.cuh"
 
@@ -15,14 +17,14 @@ struct OfFeatures : Gradient<T> {
       : Gradient<T>(call),
         count(this->plane() * this->batch * this->groups * ceil_div(this->channels, kChannels)) {}
 
-  __device__ void operator()(int64_t slab) const {
+  __device__ void operator()(int64_t sample_group) const {
     const Geometry& shape = *this;
-    const int x = take(slab, shape.width), y = take(slab, shape.height);
-    const int first = take(slab, ceil_div(shape.channels, kChannels)) * kChannels,
+    const int x = take(sample_group, shape.width), y = take(sample_group, shape.height);
+    const int first = take(sample_group, ceil_div(shape.channels, kChannels)) * kChannels,
               channels = shape.channels - first;
     const int step = shape.output_plane(), reach = shape.kernel / 2;
-    const T* weights = this->masks.data + slab * shape.kernel * shape.kernel * step;
-    const T* incoming = this->grad.data + (slab * shape.channels + first) * step;
+    const T* weights = this->masks.data + sample_group * shape.kernel * shape.kernel * step;
+    const T* incoming = this->grad.data + (sample_group * shape.channels + first) * step;
     const T* planes[kChannels];
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) planes[c] = incoming + min(c, channels - 1) * step;
@@ -39,11 +41,13 @@ struct OfFeatures : Gradient<T> {
 #pragma unroll
         for (int c = 0; c < kChannels; ++c) load_aligned<kScale>(planes[c] + pixel, values[c]);
 #pragma unroll
-        for (int at = 0; at < kChannels * kScale; ++at)
-          sums[at / kScale] += weight[at % kScale] * values[at / kScale][at % kScale];
+        for (int at = 0; at < kChannels * kScale; ++at) {
+          const int c = at / kScale, phase_x = at % kScale;
+          sums[c] += weight[phase_x] * values[c][phase_x];
+        }
       }
-    T* to =
-        this->result.data + (slab * shape.channels + first) * shape.plane() + y * shape.width + x;
+    T* to = this->result.data + (sample_group * shape.channels + first) * shape.plane() +
+            y * shape.width + x;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c, to += shape.plane())
       if (c < channels) *to = T(sums[c]);
@@ -60,21 +64,21 @@ struct OfMasks : Gradient<T> {
         count(this->plane() * this->batch * this->groups * this->kernel *
               ceil_div(this->kernel, kTaps)) {}
 
-  __device__ void operator()(int64_t slab) const {
+  __device__ void operator()(int64_t sample_group) const {
     const Geometry& shape = *this;
-    const int x = take(slab, shape.width),
-              first = take(slab, ceil_div(shape.kernel, kTaps)) * kTaps;
-    const int i = take(slab, shape.kernel), y = take(slab, shape.height);
+    const int x = take(sample_group, shape.width),
+              first = take(sample_group, ceil_div(shape.kernel, kTaps)) * kTaps;
+    const int i = take(sample_group, shape.kernel), y = take(sample_group, shape.height);
     const int plane = shape.plane(), step = plane * kScale * kScale, pitch = shape.width * kScale;
     const int row = y + i - shape.kernel / 2, left = x + first - shape.kernel / 2,
               pixel = (y * pitch + x) * kScale;
-    const T* features = this->features.data + slab * shape.channels * plane;
-    const T* incoming = this->grad.data + slab * shape.channels * step + pixel;
+    const T* features = this->features.data + sample_group * shape.channels * plane;
+    const T* incoming = this->grad.data + sample_group * shape.channels * step + pixel;
     // Taps outside the map read its edge, and are dropped below. The loads then need no branch.
-    unsigned places[kTaps];
+    unsigned offsets[kTaps];
 #pragma unroll
     for (int j = 0; j < kTaps; ++j)
-      places[j] =
+      offsets[j] =
           clamp(row, 0, shape.height - 1) * shape.width + clamp(left + j, 0, shape.width - 1);
 
     float sums[kTaps][kScale][kScale] = {};
@@ -87,7 +91,7 @@ struct OfMasks : Gradient<T> {
         for (int a = 0; a < kScale; ++a)
           load_aligned<kScale>(incoming + (taken * step + a * pitch), values[c][a]);
 #pragma unroll
-        for (int j = 0; j < kTaps; ++j) window[c][j] = float(features[taken * plane + places[j]]);
+        for (int j = 0; j < kTaps; ++j) window[c][j] = float(features[taken * plane + offsets[j]]);
       }
 #pragma unroll
       for (int c = 0; c < kAhead; ++c)
@@ -95,16 +99,20 @@ struct OfMasks : Gradient<T> {
         for (int j = 0; j < kTaps; ++j)
 #pragma unroll
           for (int at = 0; at < kScale * kScale; ++at)
-            if (channel + c < shape.channels)
-              sums[j][at / kScale][at % kScale] +=
-                  window[c][j] * values[c][at / kScale][at % kScale];
+            if (channel + c < shape.channels) {
+              const int phase_y = at / kScale, phase_x = at % kScale;
+              sums[j][phase_y][phase_x] += window[c][j] * values[c][phase_y][phase_x];
+            }
     }
 #pragma unroll
     for (int at = 0; at < kTaps * kScale * kScale; ++at)
       if (const int j = at / (kScale * kScale);
-          !within(row, shape.height) || !within(left + j, shape.width))
-        sums[j][at / kScale % kScale][at % kScale] = 0;
-    T* to = this->result.data + ((slab * shape.kernel + i) * shape.kernel + first) * step + pixel;
+          !within(row, shape.height) || !within(left + j, shape.width)) {
+        const int phase_y = at / kScale % kScale, phase_x = at % kScale;
+        sums[j][phase_y][phase_x] = 0;
+      }
+    T* to = this->result.data + ((sample_group * shape.kernel + i) * shape.kernel + first) * step +
+            pixel;
 #pragma unroll
     for (int j = 0; j < kTaps; ++j, to += step)
 #pragma unroll

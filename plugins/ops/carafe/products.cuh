@@ -1,4 +1,5 @@
-// What the two gradients on tensor cores share. They serve scale 2, in every type and layout.
+// What the two gradients on tensor cores share. They serve scale 2 with a window size of up to 5,
+// in every type and layout, from Ampere on.
 #pragma once
 
 #include "ops/carafe/band.cuh"
@@ -9,39 +10,39 @@
 namespace trt_plugins::carafe::products {
 
 // A smaller window counts as the middle of this one.
-constexpr int kWindow = 5, kReach = kWindow / 2;
+constexpr int kWindow = 5, kRadius = kWindow / 2;
 
 // Some channels of a rectangle of a map, in shared memory and in the map's own layout. Outside the
 // map it holds zeros. In a row-major one, the channels lie kGap elements apart.
-template <class T, bool kLast, int kRows, int kColumns, int kChunks, int kGap = 0>
+template <class T, bool kChannelsLast, int kRows, int kColumns, int kChunks, int kGap = 0>
 struct alignas(128) Staged {
   static constexpr int kVector = kPerVector<T>, kChannels = kChunks * kVector;
   static constexpr int kPixels = kRows * kColumns;
-  static constexpr int kPitch = kLast ? kChannels : kPixels + kGap;
+  static constexpr int kPitch = kChannelsLast ? kChannels : kPixels + kGap;
 
-  T elements[kLast ? kPixels : kChannels][kPitch];
+  T elements[kChannelsLast ? kPixels : kChannels][kPitch];
 
   __device__ __forceinline__ T* at(unsigned channel, int row, unsigned column) {
     const int pixel = row * kColumns + column;
-    if (!kLast) return &elements[channel][pixel];
-    // A pixel's chunks trade places, so that those of 8 adjacent pixels share no bank.
-    // A plane for each chunk does that too, but made the copies twice as slow.
-    const unsigned trade = column * kChunks / kTileLines % kChunks * kVector;
-    return &elements[pixel][channel ^ trade];
+    if (!kChannelsLast) return &elements[channel][pixel];
+    // A pixel's chunks are permuted, so that those of 8 adjacent pixels share no bank. A plane for
+    // each chunk does that too, but makes the copies twice as slow.
+    const unsigned swizzle = column * kChunks / kTileLines % kChunks * kVector;
+    return &elements[pixel][channel ^ swizzle];
   }
 
   // Starts to copy up to `channels` from `first` on. A row-major map goes kRun pixels at a time.
   template <int kThreads, int kRun = 1>
   __device__ __forceinline__ void fetch(const Map<const T>& map, int height, int width, int sample,
                                         int first, int channels, int top, int left) {
-    constexpr int kPerRow = kLast ? kColumns * kChunks : kColumns / kRun;
+    constexpr int kPerRow = kChannelsLast ? kColumns * kChunks : kColumns / kRun;
     constexpr int kAdvance = kThreads / kPerRow < kRows ? kThreads / kPerRow : kRows;
     // Threads that are left over share the channels of a row-major map.
     constexpr int kShares = kThreads / (kPerRow * kAdvance), kShare = kChannels / kShares;
     const int piece = threadIdx.x % kPerRow, own_row = threadIdx.x / kPerRow % kAdvance;
     const int share = threadIdx.x / (kPerRow * kAdvance);
-    const int column = kLast ? piece / kChunks : piece * kRun;
-    const int channel = kLast ? piece % kChunks * kVector : share * kShare;
+    const int column = kChannelsLast ? piece / kChunks : piece * kRun;
+    const int channel = kChannelsLast ? piece % kChunks * kVector : share * kShare;
     if (share >= kShares) return;
     if (!within(left + column, width)) channels = 0;
     const int row_step = width * map.pixel_step;
@@ -51,7 +52,7 @@ struct alignas(128) Staged {
     for (int down = 0; down < kRows; down += kAdvance) {
       if (kRows % kAdvance && own_row + down >= kRows) break;
       const int readable = within(top + own_row + down, height) ? channels - channel : 0;
-      if constexpr (kLast)
+      if constexpr (kChannelsLast)
         copy_part_of_line(to + down * kColumns * kChannels, advanced(from, down, row_step),
                           readable > 0);
       else
@@ -66,7 +67,7 @@ struct alignas(128) Staged {
   __device__ __forceinline__ void fetch_grad(const Gradient<T>& shape, int sample, int first,
                                              int channels, int top, int left) {
     const int height = shape.height * kScale, width = shape.width * kScale;
-    if (kLast || (width % kRun == 0 && is_aligned<kRun>(shape.grad.data)))
+    if (kChannelsLast || (width % kRun == 0 && is_aligned<kRun>(shape.grad.data)))
       fetch<kThreads, kRun>(shape.grad, height, width, sample, first, channels, top, left);
     else
       fetch<kThreads, 2>(shape.grad, height, width, sample, first, channels, top, left);
@@ -141,7 +142,7 @@ inline bool applies(const Call& call) {
                                     grad.aligned(16)
                               : grad.aligned(2 * size) && call.inputs[1].aligned(4);
   return is_aligned && shape.scale == kScale && shape.kernel <= kWindow &&
-         has_narrow_offsets(call) && device_limits().architecture >= 80 &&
+         has_32_bit_offsets(call) && device_limits().architecture >= 80 &&
          device_limits().shared_bytes >= kSharedBytes;
 }
 

@@ -1,6 +1,11 @@
-// With few channels the masks are most of the traffic, and no tile of features is worth staging.
-// A thread reads the masks of a run of outputs in one row of one feature pixel, and then its window
-// of each channel through the L1 cache. This serves any scale, as in RAFT's upsampling.
+// CARAFE in either layout, without shared memory. With few channels the masks are most of the
+// traffic, and no tile of features is worth staging. A thread reads the masks of a run of outputs
+// in one row of one feature pixel, and then its window of each channel through the L1 cache. This
+// serves any scale, as in RAFT's upsampling.
+//
+// This kernel takes window sizes of 3, 5 and 7. It is chosen for groups of up to 4 channels (in
+// row-major maps only with has_long_runs()), and for what tiled.cu and channels_last.cu cannot
+// take.
 #include "ops/carafe/channels_last.cuh"
 #include "ops/carafe/softmax.cuh"
 
@@ -48,9 +53,9 @@ __global__ void __launch_bounds__(kThreads)
   if (!order.by_pixel) phase_y = take(sample, order.scale);
   const int y = take(sample, order.height), share = take(sample, order.shares);
   const int group = take(sample, order.groups), scale = shape.scale;
-  const int line = y * scale + phase_y, column = x * scale + phase_x;
+  const int output_row = y * scale + phase_y, column = x * scale + phase_x;
   const int valid = shape.output_width - column;
-  if (line >= shape.output_height || valid <= 0) return;
+  if (output_row >= shape.output_height || valid <= 0) return;
 
   float weights[kTaps][kRun];
   const int phases = shape.from_logits ? scale * scale : 1;
@@ -58,7 +63,7 @@ __global__ void __launch_bounds__(kThreads)
   const int mask_offset = shape.from_logits
                               ? (phase_y * scale + phase_x) * mask_channel_step +
                                     (y * shape.width + x) * mask_pixel_step
-                              : (line * shape.width * scale + column) * mask_pixel_step;
+                              : (output_row * shape.width * scale + column) * mask_pixel_step;
   load_weights(&shape.masks(sample, group * kTaps * phases, 0) + mask_offset,
                phases * mask_channel_step, shape.from_logits ? mask_channel_step : mask_pixel_step,
                order.has_words, weights);
@@ -69,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
   const int pitch = shape.features.pixel_step;
   const T* window = &shape.features(sample, first, 0) +
                     ((y - kKernel / 2) * shape.width + x - kKernel / 2) * pitch;
-  int64_t offset = shape.output.offset(sample, first, line * shape.output_width + column);
+  int64_t offset = shape.output.offset(sample, first, output_row * shape.output_width + column);
   // Two channels at a time, which lie side by side in a channels-last output.
 #pragma unroll 1
   for (int left = channels; left > 0; left -= 2) {
@@ -110,7 +115,7 @@ bool can_run(const Call& call) {
   const Geometry shape(call);
   const double threads = 1.0 * shape.output_plane() * shape.batch * shape.groups *
                          ceil_div(shape.channels, kChannelsPerThread);
-  return shape.kernel >= 3 && shape.kernel <= 7 && has_narrow_offsets(call) &&
+  return shape.kernel >= 3 && shape.kernel <= 7 && has_32_bit_offsets(call) &&
          threads < kMaxTunedOffset;
 }
 
@@ -124,10 +129,12 @@ bool has_long_runs(const Call& call) {
 void run(const Call& call) {
   const Geometry shape(call);
   const Tensor& masks = call.inputs[1];
-  const bool is_last = masks.is_channels_last(), by_pixel = is_last && shape.from_logits;
+  const bool masks_are_channels_last = masks.is_channels_last(),
+             by_pixel = masks_are_channels_last && shape.from_logits;
   const bool is_long = has_long_runs(call);
   const int run = is_long ? kLongRun : 1, shares = ceil_div(shape.channels, kChannelsPerThread);
-  const bool has_words = is_last == shape.from_logits && masks.aligned(run * size_of(call.type()));
+  const bool has_words =
+      masks_are_channels_last == shape.from_logits && masks.aligned(run * size_of(call.type()));
   const int count = shape.output_plane() / run * shares * shape.groups * shape.batch;
   const Numbering order{shape.scale / run, shape.scale, shape.width, shape.height, shares,
                         shape.groups,      count,       by_pixel,    has_words};

@@ -1,6 +1,9 @@
-// A pixel's masks serve every channel. So a thread keeps the masks of a few neighbouring outputs in
-// registers and walks the channels, while its block streams a tile of features through shared
-// memory.
+// Row-major CARAFE on CUDA cores. A pixel's masks serve every channel. So a thread keeps the masks
+// of a few neighbouring outputs in registers and loops over the channels, while its block streams a
+// tile of features through shared memory.
+//
+// This kernel takes window sizes of 3 and 5 up to scale 4, and of 7 up to scale 2, unless runs.cu
+// or mma.cu does.
 #include "ops/carafe/carafe.h"
 #include "ops/carafe/softmax.cuh"
 #include "ops/common/pipeline.cuh"
@@ -36,11 +39,11 @@ struct Tile {
 HOST_DEVICE int pitch_of(int tile_width) { return tile_width + kWarp; }
 
 template <int kScale, class T, int kTaps, int kColumns>
-__device__ void load_weights(Geometry shape, const T* masks, int64_t slab, int y, int x,
+__device__ void load_weights(Geometry shape, const T* masks, int64_t sample_group, int y, int x,
                              float (&weights)[kTaps][kColumns]) {
   shape.scale = kScale;
   const int step = shape.output_plane(), valid = shape.width * kScale - x;
-  const T* first = masks + shape.mask_offset(slab, y, x);
+  const T* first = masks + shape.mask_offset(sample_group, y, x);
   if (shape.from_logits) {
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap, first += step)
@@ -100,7 +103,7 @@ __device__ __forceinline__ void add_residual(const T* from, int plane, int chann
 
 // Some channels of one tile.
 struct Piece {
-  int64_t slab;
+  int64_t sample_group;
   int top, left, first_channel, channels;
 };
 
@@ -111,9 +114,9 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
   auto* staged = dynamic_shared<float[L::kStep][L::kPlane]>();
   const int tile_width = tile.runs * L::kRun, pitch = pitch_of(tile_width);
   const int plane = shape.plane(), output_plane = shape.output.pixels;
-  const int64_t first_plane = piece.slab * shape.channels + piece.first_channel;
+  const int64_t first_plane = piece.sample_group * shape.channels + piece.first_channel;
 
-  // Each thread fetches the same positions of every channel. -1 marks one that it has not.
+  // Each thread fetches the same positions of every channel. A target of -1 is none.
   const T* sources[L::kFetches];
   int targets[L::kFetches], available[L::kFetches];
 #pragma unroll
@@ -126,14 +129,14 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
     sources[at] = shape.features.data + first_plane * plane + (inside ? y * shape.width + x : 0);
     available[at] = inside ? piece.channels : 0;
   }
-  T waiting[L::kFetches][L::kStep];
+  T fetched[L::kFetches][L::kStep];
   const auto fetch = [&](int, int buffer) {
 #pragma unroll
     for (int at = 0; at < L::kFetches; ++at) {
       if constexpr (!std::is_same_v<T, float>) {
 #pragma unroll
         for (int c = 0; c < L::kStep; ++c)
-          waiting[at][c] = c < available[at] ? __ldg(advanced(sources[at], c, plane)) : T(0.0f);
+          fetched[at][c] = c < available[at] ? __ldg(advanced(sources[at], c, plane)) : T(0.0f);
       } else if (targets[at] >= 0) {
         copy_async<4, L::kStep>(&staged[buffer][0][targets[at]], sources[at], available[at],
                                 L::kPlane, plane);
@@ -148,7 +151,7 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
 #pragma unroll
       for (int c = 0; c < L::kStep; ++c)
         if (!std::is_same_v<T, float> && targets[at] >= 0)
-          staged[buffer][c][targets[at]] = float(waiting[at][c]);
+          staged[buffer][c][targets[at]] = float(fetched[at][c]);
   };
 
   // Adjacent lanes take the output rows of one feature row, and so share their reads.
@@ -159,7 +162,7 @@ __device__ __forceinline__ void reassemble_piece(const Plain<T>& shape, const Ti
   const int valid = shape.output_width - x;
   const bool active = row < tile.rows && y < shape.output_height && valid > 0;
   float weights[kKernel * kKernel][L::kColumns];
-  load_weights<kScale>(shape, shape.masks.data, piece.slab, active ? y : 0, active ? x : 0,
+  load_weights<kScale>(shape, shape.masks.data, piece.sample_group, active ? y : 0, active ? x : 0,
                        weights);
   T* output = shape.output.data + first_plane * output_plane + y * shape.output_width + x;
   const bool adds = kMayAdd && shape.residual;
@@ -200,12 +203,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   int first = take(number, span) * L::kStep;
 #pragma unroll 1
   for (int rest = share * L::kStep; rest > 0; ++number, first = 0) {
-    int slab = number;
-    const int left = take(slab, tile.across) * tile.runs * L::kRun,
-              top = take(slab, tile.down) * tile.rows;
-    if (slab >= shape.batch * shape.groups) return;
+    int sample_group = number;
+    const int left = take(sample_group, tile.across) * tile.runs * L::kRun,
+              top = take(sample_group, tile.down) * tile.rows;
+    if (sample_group >= shape.batch * shape.groups) return;
     const int channels = min(rest, shape.channels - first);
-    reassemble_piece<T, kKernel, kScale, kMayAdd>(shape, tile, {slab, top, left, first, channels});
+    reassemble_piece<T, kKernel, kScale, kMayAdd>(shape, tile,
+                                                  {sample_group, top, left, first, channels});
     rest -= span * L::kStep - first;
   }
 }
@@ -250,13 +254,14 @@ void run_with(const Call& call) {
             steps = ceil_div(shape.channels, L::kStep);
   // Tiles that lie side by side must write a channel at about the same time, or the rows reach
   // memory in pieces. So they are all cut at the same channels.
-  const bool apart = tile.across == 1;
+  const bool is_one_tile_wide = tile.across == 1;
   const int share =
-      apart ? ceil_div(tiles * steps, kBlocksPerMultiprocessor * device_limits().multiprocessors)
-            : items_per_block(steps, 1, tiles, kBlocksPerMultiprocessor, kSetupSteps);
-  const int span = apart ? steps : round_up(steps, share);
-  // Code for a residual costs a few percent even when there is none, so the usual case does
-  // without.
+      is_one_tile_wide
+          ? ceil_div(tiles * steps, kBlocksPerMultiprocessor * device_limits().multiprocessors)
+          : items_per_block(steps, 1, tiles, kBlocksPerMultiprocessor, kSetupSteps);
+  const int span = is_one_tile_wide ? steps : round_up(steps, share);
+  // Code for a residual costs a few percent even when there is none, so the usual case is also
+  // compiled without it.
   constexpr bool kIsUsual = std::is_same_v<T, float> && kScale == 2 && kKernel <= 5;
   launch(
       shape.residual ? reassemble<T, kKernel, kScale, true>

@@ -5,7 +5,7 @@
 
 namespace trt_plugins {
 
-// As __syncthreads(), for one of a block's teams of kThreads.
+// As __syncthreads(), for one team only. A team is kThreads consecutive threads of a block.
 template <int kThreads>
 __device__ __forceinline__ void synchronize_team(int team) {
   asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "n"(kThreads) : "memory");

@@ -68,7 +68,7 @@ struct Volume {
       : z(axes[kMaxAxes - 3]), y(axes[kMaxAxes - 2]), x(axes[kMaxAxes - 1]) {}
 
   // Whether every position that a window reaches, inside the map or not, fits an int.
-  bool is_modest() const {
+  bool fits_32_bits() const {
     return std::ranges::all_of(std::array{z, y, x}, [](const Axis& axis) {
       return 1.0 * axis.kernel * axis.dilation + 8.0 * axis.stride + std::abs(axis.pad) +
                  std::max(axis.input, axis.output) <
@@ -78,7 +78,7 @@ struct Volume {
 };
 
 // Whether x and y have at most three spatial axes, and their offsets fit an int.
-inline bool has_small_volumes(const Call& call) {
+inline bool has_32_bit_volumes(const Call& call) {
   const Tensor &x = call.inputs[0], &y = call.outputs[0];
   return x.rank <= 5 && std::max(x.stored_count(), y.stored_count()) < INT32_MAX;
 }

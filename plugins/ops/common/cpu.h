@@ -1,3 +1,4 @@
+// Running CPU kernels on the host's threads.
 #pragma once
 
 #include <algorithm>

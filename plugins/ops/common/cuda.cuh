@@ -165,6 +165,7 @@ struct Divisor {
         magic((uint64_t{1} << (32 + shift)) / divisor + 1) {}
 };
 
+// As take() of element.h, without a division.
 __device__ inline int take(int& index, const Divisor& size) {
   const int rest = (__umulhi(index, size.magic) + index) >> size.shift;
   const int position = index - rest * size.value;

@@ -29,7 +29,11 @@ HOST_DEVICE Sum<T> widen(T value) {
   return static_cast<Sum<T>>(value);
 }
 
-// Splits the fastest axis off a flat index.
+// Splits the fastest axis off a flat index: returns index % size, and leaves index / size in
+// `index`. The variable is often named for what is left at the end:
+//
+//   int sample = blockIdx.x;
+//   const int x = take(sample, width), y = take(sample, height);
 template <class Index>
 HOST_DEVICE int take(Index& index, int size) {
   const Index rest = index / size;

@@ -1,3 +1,4 @@
+// Describes a gradient op in terms of its forward op.
 #pragma once
 
 #include "core/op.h"

@@ -121,12 +121,4 @@ __device__ __forceinline__ void load_columns(const T* first, int pitch, Fragment
                                        column % 2 ? 0x7632 : 0x5410);
 }
 
-// As multiply_add above, with the upper and the lower 8 rows of a apart.
-template <class T>
-__device__ __forceinline__ void multiply_add(float* sums, const Fragment& upper,
-                                             const Fragment& lower, const Fragment& b) {
-  const unsigned a[] = {upper[0], lower[0], upper[1], lower[1]};
-  multiply_add<T>(sums, a, b);
-}
-
 }  // namespace trt_plugins

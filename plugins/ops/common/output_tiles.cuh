@@ -1,7 +1,7 @@
 // Tiles of the row-major output of a transposed window, and the inputs that reach each tile.
 //
 // A tile is whole along the last axes, cut along one, and one output thick along those before. So
-// it is one stretch of memory. Planes count as the axis before the first.
+// it is contiguous in memory. Planes count as the axis before the first.
 #pragma once
 
 #include "ops/common/vector.cuh"
@@ -14,8 +14,8 @@ constexpr int kLastAxis = kMaxAxes - 1;
 struct TiledAxis : Axis {
   // From the first tap to the last, in outputs.
   int span = 0;
-  // The inputs from (o + shift) / stride + lead on reach the tile that starts at output o.
-  int lead = 0, shift = 0;
+  // The inputs from (o + shift) / stride + input_offset on reach the tile that starts at output o.
+  int input_offset = 0, shift = 0;
   Divisor by_stride = 1;
   // A tile's outputs, the most inputs that reach it, and the number of tiles.
   Divisor outputs = 1, inputs = 1, tiles = 1;
@@ -24,8 +24,8 @@ struct TiledAxis : Axis {
   explicit TiledAxis(const Axis& axis)
       : Axis(axis),
         span((kernel - 1) * dilation),
-        lead(floor_div(pad - span + stride - 1, stride)),
-        shift(pad - span + stride - 1 - lead * stride),
+        input_offset(floor_div(pad - span + stride - 1, stride)),
+        shift(pad - span + stride - 1 - input_offset * stride),
         by_stride(stride) {}
 
   // Into tiles of nearly equal size, with at most `most` units of outputs each.
@@ -95,7 +95,7 @@ struct OutputTile {
       step *= axis.output;
       int strides = origin + axis.shift;
       first_reach[at] = axis.reach(take(strides, axis.by_stride));
-      first_input[at] = strides + axis.lead;
+      first_input[at] = strides + axis.input_offset;
     }
     first_plane = number * tiles.tile_planes;
     planes = min(tiles.tile_planes, tiles.planes - first_plane);

@@ -1,5 +1,7 @@
 #include "ops/common/simd.h"
 
+#include <cstdlib>
+
 namespace trt_plugins {
 namespace {
 

@@ -1,9 +1,7 @@
 // Vectors for the CPU kernels, in the widest instruction set that the processor has.
 #pragma once
 
-#include <cstdlib>
 #include <cstring>
-#include <memory>
 
 #include "ops/common/cpu.h"
 

@@ -12,13 +12,13 @@ struct Copies {
   struct {
     const void* from;
     void* to;
-    int pixels, strips;
+    int pixels, pixel_blocks;
     int64_t first_block;
   } maps[kMaxInputs];
-  int count, channels, pitch, slabs;
+  int count, channels, pitch, channel_blocks;
 };
 
-// A thread turns a square of a vector's side in its registers.
+// A thread transposes a square of kSide channels by kSide pixels in its registers.
 template <class T>
 __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const Copies copies) {
   constexpr int kSide = kPerVector<T>;
@@ -26,8 +26,8 @@ __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const Copies c
   while (number + 1 < copies.count && blockIdx.x >= copies.maps[number + 1].first_block) ++number;
   const auto map = copies.maps[number];
   unsigned sample = blockIdx.x - map.first_block;
-  const int channel = (take(sample, copies.slabs) * kCopyVectors + threadIdx.x) * kSide;
-  const int pixel = (take(sample, map.strips) * kCopyRuns + threadIdx.y) * kSide;
+  const int channel = (take(sample, copies.channel_blocks) * kCopyVectors + threadIdx.x) * kSide;
+  const int pixel = (take(sample, map.pixel_blocks) * kCopyRuns + threadIdx.y) * kSide;
   if (channel >= copies.pitch || pixel >= map.pixels) return;
 
   const T* from = static_cast<const T*>(map.from) +
@@ -52,11 +52,11 @@ __global__ void __launch_bounds__(kThreads) copy_to_channels_last(const Copies c
   }
 #pragma unroll
   for (int p = 0; p < kSide; ++p) {
-    Vector turned;
+    Vector transposed;
 #pragma unroll
-    for (int c = 0; c < kSide; ++c) turned.at[c] = runs[c].at[p];
+    for (int c = 0; c < kSide; ++c) transposed.at[c] = runs[c].at[p];
     if (pixel + p < map.pixels)
-      *reinterpret_cast<uint4*>(to + p * copies.pitch) = bits_as<uint4>(turned);
+      *reinterpret_cast<uint4*>(to + p * copies.pitch) = bits_as<uint4>(transposed);
   }
 }
 
@@ -79,9 +79,9 @@ std::vector<Tensor> stage_channels_last(const Call& call, std::span<const Tensor
   char* memory = static_cast<char*>(call.launch.workspace);
   int64_t blocks = 0;
   for (Tensor& map : staged) {
-    const int pixels = map.count(2), strips = ceil_div(pixels, kCopyRuns * per_vector);
-    copies.maps[copies.count++] = {map.data, memory, pixels, strips, blocks};
-    blocks += map[0] * strips * copies.slabs;
+    const int pixels = map.count(2), pixel_blocks = ceil_div(pixels, kCopyRuns * per_vector);
+    copies.maps[copies.count++] = {map.data, memory, pixels, pixel_blocks, blocks};
+    blocks += map[0] * pixel_blocks * copies.channel_blocks;
     map.data = memory;
     map.layout = Layout::ChannelsLast;
     map.channel_multiple = per_vector;

@@ -1,5 +1,5 @@
 // For ops that pool boxes from row-major maps with a channels-last kernel. The maps are first
-// copied to that layout, and a block's results turn back in shared memory.
+// copied to that layout, and a block's results are transposed back in shared memory.
 #pragma once
 
 #include "ops/common/vector.cuh"
@@ -17,7 +17,7 @@ std::vector<Tensor> stage_channels_last(const Call& call, std::span<const Tensor
 
 // All bins of one box in some channels, in shared memory and in the output's order. threadIdx.x
 // counts vectors of channels, and threadIdx.y bins.
-namespace turned_tile {
+namespace transposed_tile {
 
 constexpr int kMostBins = 2048;
 
@@ -47,6 +47,6 @@ __device__ __forceinline__ void write(T* to, int bins, int channels) {
     to[at] = dynamic_shared<T>()[at];
 }
 
-}  // namespace turned_tile
+}  // namespace transposed_tile
 
 }  // namespace trt_plugins

@@ -14,6 +14,7 @@ constexpr int kTileLines = 8, kLanesPerLine = 4;
 __device__ __forceinline__ int own_line() { return lane_number() / kLanesPerLine; }
 __device__ __forceinline__ int place_in_line() { return lane_number() % kLanesPerLine; }
 
+// The left operand: 16 rows, in two halves of 8.
 struct RowTile {
   unsigned words[4];
 
@@ -21,8 +22,8 @@ struct RowTile {
   template <class Locate>
   static __device__ __forceinline__ RowTile load(Locate locate) {
     RowTile tile;
-    const int lane = lane_number();
-    load_matrices(locate(lane / 8 % 2, lane % 8, lane / 16), tile.words);
+    const int lane = lane_number(), half = lane / 8 % 2, line = lane % 8, chunk = lane / 16;
+    load_matrices(locate(half, line, chunk), tile.words);
     return tile;
   }
 
@@ -31,8 +32,8 @@ struct RowTile {
   template <class Locate>
   static __device__ __forceinline__ RowTile load_by_depth(Locate locate) {
     RowTile tile;
-    const int lane = lane_number();
-    load_matrices<true>(locate(lane / 8 % 2, lane / 16 * 8 + lane % 8), tile.words);
+    const int lane = lane_number(), half = lane / 8 % 2, depth = lane / 16 * 8 + lane % 8;
+    load_matrices<true>(locate(half, depth), tile.words);
     return tile;
   }
 
@@ -48,6 +49,7 @@ struct RowTile {
   }
 };
 
+// The right operand: 8 columns.
 struct ColumnTile {
   unsigned words[2];
 
@@ -55,8 +57,8 @@ struct ColumnTile {
   template <class Locate>
   static __device__ __forceinline__ void load_pair(Locate locate, ColumnTile (&tiles)[2]) {
     unsigned words[4];
-    const int lane = lane_number();
-    load_matrices(locate(lane / 16, lane % 8, lane / 8 % 2), words);
+    const int lane = lane_number(), tile = lane / 16, line = lane % 8, chunk = lane / 8 % 2;
+    load_matrices(locate(tile, line, chunk), words);
     tiles[0] = {words[0], words[1]};
     tiles[1] = {words[2], words[3]};
   }
@@ -66,7 +68,8 @@ struct ColumnTile {
   template <class Locate>
   static __device__ __forceinline__ void load_pair_by_depth(Locate locate, ColumnTile (&tiles)[2]) {
     unsigned words[4];
-    load_matrices<true>(locate(lane_number() / 16, lane_number() % 16), words);
+    const int tile = lane_number() / 16, depth = lane_number() % 16;
+    load_matrices<true>(locate(tile, depth), words);
     tiles[0] = {words[0], words[1]};
     tiles[1] = {words[2], words[3]};
   }
@@ -123,7 +126,8 @@ struct HalfColumnTile {
   }
 };
 
-// A lane holds, of each half's row own_line(), two adjacent columns.
+// The sums. In each half, a lane holds two adjacent columns of row own_line(). `which` is 0 for the
+// left one and 1 for the right.
 struct SumTile {
   float cells[4] = {};
 

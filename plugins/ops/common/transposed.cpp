@@ -1,3 +1,4 @@
+// The CPU side of transposed.h, and the bookkeeping of the copies, which both devices share.
 #include "ops/common/transposed.h"
 
 #include <memory>

@@ -1,3 +1,4 @@
+// The CUDA side of transposed.h: copies between the two layouts, and the kernel that uses them.
 #include "ops/common/transposed.h"
 #include "ops/common/vector.cuh"
 
@@ -25,15 +26,15 @@ __global__ void __launch_bounds__(kThreads)
                                                         auto visit) {
     constexpr int kLine = kChannelsLast ? kChannels : kPixels;
     const int step = kChannelsLast ? map.pixel_step : map.channel_step;
-    const int own_line = threadIdx.x / kLine, own_place = threadIdx.x % kLine;
-    Bits* first = advanced(&map(sample, first_channel, first_pixel) + own_place, own_line, step);
+    const int own_line = threadIdx.x / kLine, own_in_line = threadIdx.x % kLine;
+    Bits* first = advanced(&map(sample, first_channel, first_pixel) + own_in_line, own_line, step);
 #pragma unroll
     for (int number = 0; number < kPerThread; ++number) {
-      const int lines = number * kThreads / kLine, places = number * kThreads % kLine;
-      const int line = own_line + lines, place = own_place + places;
-      const int channel = kChannelsLast ? place : line, pixel = kChannelsLast ? line : place;
+      const int lines = number * kThreads / kLine, along_line = number * kThreads % kLine;
+      const int line = own_line + lines, in_line = own_in_line + along_line;
+      const int channel = kChannelsLast ? in_line : line, pixel = kChannelsLast ? line : in_line;
       if (channel < stored_channels && pixel < pixels)
-        visit(number, advanced(first, lines, step) + places, channel, pixel);
+        visit(number, advanced(first, lines, step) + along_line, channel, pixel);
     }
   };
   constexpr std::bool_constant<kToChannelsLast> kOfTarget;
@@ -86,11 +87,11 @@ const Kernel* row_major_kernel(const Call& call) {
 }
 
 bool applies(const Call& call) {
-  const auto is_modest = [](const Tensor& map) {
+  const auto fits_32_bits = [](const Tensor& map) {
     return std::max(map.pitch(), map.count(2)) < kMaxTunedOffset;
   };
-  return std::ranges::all_of(call.inputs, is_modest) &&
-         std::ranges::all_of(call.outputs, is_modest) && row_major_kernel(call);
+  return std::ranges::all_of(call.inputs, fits_32_bits) &&
+         std::ranges::all_of(call.outputs, fits_32_bits) && row_major_kernel(call);
 }
 
 void run(const Call& call) {

@@ -6,6 +6,10 @@
 //   y[out, position] = Σ products[out, plane tap, position + shift(plane tap)]
 //
 // No two warps read the same part of x, so it goes straight from the L2 cache into registers.
+//
+// This kernel needs tensor cores, and takes calls of either layout with at least 2 input channels
+// and fewer than 8 output channels per group. The "outer" taps are those of the axes before the
+// plane.
 #include "ops/common/tiles.cuh"
 #include "ops/conv/conv.h"
 #include "ops/convolution/chunked_input.cuh"
@@ -271,7 +275,7 @@ std::optional<Plan> plan_of(const Call& call) {
   const auto columns = Columns::of(call);
   const ChunkedInput input(call, Remainder::MustBeZero);
   const int per_chunk = 16 / size_of(call.type());
-  if (!columns || !input.is_possible() || !shape.has_modest_axes() ||
+  if (!columns || !input.is_possible() || !shape.axes_fit_32_bits() ||
       double(shape.window.inputs) * input.pitch >= kMaxTunedOffset ||
       call.outputs[0].count() >= kMaxTunedOffset)
     return std::nullopt;
@@ -314,8 +318,8 @@ void run(const Call& call) {
   uint4* packed = static_cast<uint4*>(call.launch.workspace);
 
   const int64_t planes = shape.window.outputs / shape.window.y().output / shape.window.x().output;
-  const int turns = plan.product_pitch / kWarpPixels;
-  const int warps = ceil_div(turns, ceil_div(turns, kMostWarps));
+  const int warp_loads = plan.product_pitch / kWarpPixels;
+  const int warps = ceil_div(warp_loads, ceil_div(warp_loads, kMostWarps));
   const Grid grid{
       .blocks = shape.batch * planes * plan.down * plan.across * shape.groups * plan.columns.parts,
       .threads = unsigned(warps * kWarp),

@@ -5,7 +5,8 @@
 
 namespace trt_plugins {
 
-// A few adjacent outputs. Rounding keeps their order, and 0 and 6, so halves are clamped in pairs.
+// Activates a few adjacent outputs, and packs them into one word. Rounding keeps the order of
+// values, and the limits 0 and 6 exactly, so half types are clamped afterwards, in pairs.
 template <class T, int kCount>
 __device__ __forceinline__ Word<kCount * sizeof(T)> pack_activated(float (&sums)[kCount],
                                                                    const Epilogue& epilogue) {

@@ -43,7 +43,7 @@ void check_convolution(const Attributes& attributes, std::span<const Shape> inpu
   if (inputs.size() > 2) require_same_shape(inputs[2], {output_channels}, "bias");
 }
 
-bool Convolution::has_modest_axes() const {
+bool Convolution::axes_fit_32_bits() const {
   return std::ranges::all_of(window.axes, [](const Axis& axis) {
     return std::max<int64_t>({axis.input, axis.output, std::abs(axis.pad),
                               int64_t{axis.kernel} * axis.dilation}) < kMaxTunedOffset / 4;

@@ -28,7 +28,7 @@ struct Convolution {
   }
 
   // Whether a few positions and spans along any axis can be added in 32 bits.
-  bool has_modest_axes() const;
+  bool axes_fit_32_bits() const;
 };
 
 Convolution make_convolution(const Call& call, bool transposed,

@@ -39,21 +39,21 @@ FlatAxes split_kernel(const Convolution& convolution) {
   return axes;
 }
 
-void fit_frame(const Axis& source, bool transposed, FlatAxis& axis) {
+void fit_padding(const Axis& source, bool transposed, FlatAxis& axis) {
   const int reach = (axis.taps - 1) * axis.spacing;
   axis.positions = source.output;
-  axis.lead = source.pad;
+  axis.pad_before = source.pad;
   if (transposed) {
     const int first = floor_div(source.pad, source.stride);
     axis.positions = floor_div(source.output - 1 + source.pad, source.stride) - first + 1;
-    axis.lead = reach - first;
+    axis.pad_before = reach - first;
     axis.crop = source.pad - first * source.stride;
   }
-  // A window may run off the end of a row into the zeros that lead the next one.
-  const int leading_zeros = std::max(0, floor_div(axis.lead, axis.in_step));
-  const int filled = ceil_div(source.input + axis.lead, axis.in_step),
+  // A window may run off the end of a row into the zeros at the start of the next one.
+  const int leading_zeros = std::max(0, floor_div(axis.pad_before, axis.in_step));
+  const int filled = ceil_div(source.input + axis.pad_before, axis.in_step),
             needed = axis.positions + reach;
-  axis.frame = clamp(std::max(filled, needed - leading_zeros), axis.positions, needed);
+  axis.padded_size = clamp(std::max(filled, needed - leading_zeros), axis.positions, needed);
 }
 
 }  // namespace
@@ -68,26 +68,26 @@ FlatWeights flat_weights(const Convolution& convolution) {
   return sizes;
 }
 
-double flat_frame_bound(const Convolution& convolution) {
+double flat_length_bound(const Convolution& convolution) {
   const FlatAxes axes = split_kernel(convolution);
-  double frame = 1, reach = 0;
+  double padded_size = 1, reach = 0;
   for (int at = kMaxAxes - 1; at >= 0; --at) {
     const FlatAxis& axis = axes[at];
     const double extent = (axis.taps - 1.0) * axis.spacing;
-    reach += extent * frame;
-    frame *= convolution.window.axes[at].output / axis.out_phases + (axis.out_phases > 1 ? 2 : 0) +
-             extent;
+    reach += extent * padded_size;
+    padded_size *= convolution.window.axes[at].output / axis.out_phases +
+                   (axis.out_phases > 1 ? 2 : 0) + extent;
   }
-  return convolution.batch * frame + reach;
+  return convolution.batch * padded_size + reach;
 }
 
 std::optional<FlatConvolution> FlatConvolution::of(const Call& call) {
   const auto& convolution = call.geometry<Convolution>();
   const Window& window = convolution.window;
   const FlatWeights sizes = flat_weights(convolution);
-  if (!convolution.has_modest_axes() || window.inputs >= kMaxTunedOffset ||
+  if (!convolution.axes_fit_32_bits() || window.inputs >= kMaxTunedOffset ||
       sizes.depth * sizes.rows * sizes.taps >= kMaxTunedOffset ||
-      flat_frame_bound(convolution) >= kMaxElements)
+      flat_length_bound(convolution) >= kMaxElements)
     return std::nullopt;
 
   FlatConvolution result{convolution, Strides(call.inputs[0]), Strides(call.outputs[0])};
@@ -100,8 +100,8 @@ std::optional<FlatConvolution> FlatConvolution::of(const Call& call) {
   result.has_zero_taps = result.taps * result.in_phases * result.out_phases != window.taps;
   result.length = result.batch;
   for (int at = 0; at < kMaxAxes; ++at) {
-    fit_frame(window.axes[at], result.transposed, result.flat[at]);
-    result.length *= result.flat[at].frame;
+    fit_padding(window.axes[at], result.transposed, result.flat[at]);
+    result.length *= result.flat[at].padded_size;
   }
   result.reach = result.tap_offset(result.taps - 1);
   return result;

@@ -1,4 +1,9 @@
-// A flat convolution as a matrix product. A block takes a tile of 16 or 64 rows at 256 positions.
+// The CUDA kernel of flat_convolution.h, as a matrix product. One launch packs the operands, and a
+// second multiplies them. A block takes a tile of 16 or 64 rows at 256 positions, and a warp takes
+// patches of that tile, each of 16 rows at 64 positions.
+//
+// This kernel serves both layouts and any rank, and takes the dense calls that no more specialised
+// one does. If the packed input exceeds the workspace, it works in up to kMostPasses passes.
 #include "ops/common/warpgroup.cuh"
 #include "ops/convolution/flat_tile.cuh"
 
@@ -9,11 +14,12 @@ namespace {
 constexpr int kMostPasses = 8;
 constexpr size_t kMostStageBytes = 32 << 10;
 
-// Low tiles wait for shared memory rather than for copies, so more blocks serve them better than
-// more buffers.
+// Tiles of few rows wait for shared memory rather than for copies, so more blocks serve them better
+// than more buffers.
 HOST_DEVICE constexpr int buffers_of(int tile_rows) { return tile_rows == kTallRows ? 3 : 2; }
 
-// A warp's patches then lie side by side, and otherwise one below the other.
+// Whether the block's warps multiply as one warpgroup. A warp's patches then lie side by side, and
+// otherwise one below the other.
 template <int kPatches, bool kExact>
 constexpr bool kByWarpgroup = kHasWarpgroups && kPatches * kPatchRows == kTallRows && !kExact;
 
@@ -23,7 +29,7 @@ __device__ __forceinline__ void multiply_stage(const uint4* stage, const Staging
                                                const int* tap_offsets, int taps,
                                                Sums<kPatches>& sums) {
   constexpr int kRows = kPatches * kPatchRows;
-  const uint4* weights = stage + staging.frame_chunks;
+  const uint4* weights = stage + staging.input_chunks;
 #pragma unroll 1
   for (int step = 0; step < staging.steps; ++step)
 #pragma unroll 2
@@ -50,7 +56,7 @@ template <class T, int kPatches, bool kExact>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kPatches, kExact>)
     convolve(const __grid_constant__ FlatConvolution shape, const __grid_constant__ Packing packing,
              Staging staging, const __grid_constant__ ConvolutionBuffers<T> buffers) {
-  constexpr bool kTogether = kByWarpgroup<kPatches, kExact>;
+  constexpr bool kUsesWarpgroup = kByWarpgroup<kPatches, kExact>;
   Tables& tables = *dynamic_shared<Tables>();
   uint4* stages = reinterpret_cast<uint4*>(&tables + 1);
   const Tile tile(packing, blockIdx.x);
@@ -59,13 +65,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kPatches, kExact>)
   StageCopier copier(packing, staging, tile);
   Sums<kPatches> sums;
   await_previous_kernel();
-  run_pipeline<buffers_of(kPatches * kPatchRows), kTogether>(
+  run_pipeline<buffers_of(kPatches * kPatchRows), kUsesWarpgroup>(
       packing.outer_taps * copier.stages_per_tap(),
       [&](int, int buffer) {
         copier.copy_next(shape, packing, staging, stages + buffer * staging.chunks());
       },
       [&](int) {
-        if constexpr (kTogether) {
+        if constexpr (kUsesWarpgroup) {
           commit_products();
           finish_products(sums);
           publish_shared();
@@ -75,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kPatches, kExact>)
         multiply_stage<T, kPatches, kExact>(stages + buffer * staging.chunks(), staging,
                                             tables.tap_offsets, packing.inner_taps, sums);
       });
-  if constexpr (kTogether) {
+  if constexpr (kUsesWarpgroup) {
     commit_products();
     finish_products(sums);
     __syncthreads();
@@ -83,21 +89,22 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kPatches, kExact>)
 
   const int warp = threadIdx.x / kWarp;
   Results<T>& results = reinterpret_cast<Results<T>*>(stages)[warp];
-  const auto places_of = [&](int patch) {
-    return kTogether ? PatchPlaces(tables, warp, patch) : PatchPlaces(tables, patch, warp);
+  const auto offsets_of = [&](int patch) {
+    return kUsesWarpgroup ? PatchOffsets(tables, warp, patch) : PatchOffsets(tables, patch, warp);
   };
   bool has_nan = false;
 #pragma unroll
   for (int patch = 0; patch < kPatches; ++patch) {
-    const PatchPlaces places = places_of(patch);
+    const PatchOffsets offsets = offsets_of(patch);
     has_nan |=
-        activate_patch<T>(sums + patch * kPatchTiles, places.biases, shape.epilogue, results);
+        activate_patch<T>(sums + patch * kPatchTiles, offsets.biases, shape.epilogue, results);
     __syncwarp();
-    write_patch<T>(shape, results, places, buffers.y);
+    write_patch<T>(shape, results, offsets, buffers.y);
     __syncwarp();
   }
   if (shape.has_zero_taps && __any_sync(kWholeWarp, has_nan))
-    for (int patch = 0; patch < kPatches; ++patch) recompute_nans(shape, buffers, places_of(patch));
+    for (int patch = 0; patch < kPatches; ++patch)
+      recompute_nans(shape, buffers, offsets_of(patch));
 }
 
 int tile_rows_of(double rows) { return rows <= 2 * kPatchRows ? kPatchRows : kTallRows; }
@@ -123,8 +130,8 @@ size_t workspace(const Call& call) {
     return 0;
   const PackedSizes bytes(call, convolution);
   if (bytes.weights >= kMaxTunedOffset) return 0;
-  const double frame = bytes.per_position * (flat_frame_bound(convolution) + 2 * kPositions);
-  return bytes.weights + std::min(frame, call.workspace_limit());
+  const double input_bytes = bytes.per_position * (flat_length_bound(convolution) + 2 * kPositions);
+  return bytes.weights + std::min(input_bytes, call.workspace_limit());
 }
 
 // How many positions one pass can compute, in whole blocks.
@@ -134,8 +141,9 @@ int64_t positions_per_pass(const Call& call, const FlatConvolution& shape) {
   return (std::max<int64_t>(room - round_up(shape.reach, kTileLines), 0)) / kPositions * kPositions;
 }
 
-// The largest stage that fits: most inner taps first, then enough steps to be worth a barrier.
-// A block that is `alone` on its multiprocessor has nothing to do at one, and all the memory.
+// The largest stage that fits: most inner taps first, then enough steps to be worth a barrier. A
+// block that is `alone` on its multiprocessor leaves it idle at each barrier, and may use all its
+// shared memory.
 Staging choose_staging(const FlatConvolution& shape, Packing& packing, bool alone) {
   const size_t all =
       (device_limits().shared_bytes - sizeof(Tables)) / buffers_of(packing.tile_rows);
@@ -180,8 +188,8 @@ void run(const Call& call) {
     packing.computed = round_up(ceil_div(shape.length, passes), kPositions);
     packing.positions = packing.computed + round_up(shape.reach, kTileLines);
     packing.tf32 = call.attributes.integer("allow_tf32");
-    packing.frame = static_cast<uint4*>(call.launch.workspace);
-    packing.weights = packing.frame + packing.positions * packing.depth_chunks() * shape.groups;
+    packing.input = static_cast<uint4*>(call.launch.workspace);
+    packing.weights = packing.input + packing.positions * packing.depth_chunks() * shape.groups;
     const int64_t blocks = packing.computed / kPositions * packing.row_tiles * shape.groups;
     const Staging staging =
         choose_staging(shape, packing, blocks <= device_limits().multiprocessors);

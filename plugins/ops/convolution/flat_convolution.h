@@ -1,10 +1,11 @@
 // Any convolution or transposed convolution, of any rank, as a one-dimensional one of stride 1:
 //
-//   sums[row, position] = Σ weights[row, tap, depth] * frame[depth, position + tap_offset(tap)]
+//   sums[row, position] = Σ weights[row, tap, depth] * padded[depth, position + tap_offset(tap)]
 //
-// The frame is the whole batch, zero-padded and flattened. A convolution's stride turns input
-// phases into extra depth; a transposed one's turns output phases into extra rows. Positions in the
-// padding are computed and dropped.
+// `padded` is the whole batch of x, padded with zeros and flattened to one axis of positions. A
+// phase is a coordinate modulo the stride. A convolution makes each phase of its input a further
+// part of the depth, and a transposed one makes each phase of its output further rows. Positions in
+// the padding are computed and dropped.
 #pragma once
 
 #include <optional>
@@ -14,28 +15,30 @@
 namespace trt_plugins {
 
 struct FlatAxis {
-  int frame = 1, positions = 1, taps = 1, spacing = 1;
-  // Frame position f, phase p holds input f * in_step + p * phase_step - lead.
-  int in_phases = 1, in_step = 1, phase_step = 1, lead = 0;
+  // Of the `padded_size` positions along this axis, the first `positions` give outputs.
+  int padded_size = 1, positions = 1, taps = 1, spacing = 1;
+  // Position q, phase p holds input q * in_step + p * phase_step - pad_before.
+  int in_phases = 1, in_step = 1, phase_step = 1, pad_before = 0;
   // Position q, phase r gives output q * out_phases + r - crop.
   int out_phases = 1, crop = 0;
 };
 
-// A position's or a row's share of an output offset. The pair names an output unless their `edges`
-// have a bit in common: two per axis for its first and last position, and two for spare ones.
-struct Place {
+// An output's offset is the sum of its position's part and its row's. Near an edge of y, some such
+// pairs have no output, and their `edges` then have a bit in common. There are two bits per axis,
+// for its first and last position, and two for the positions and rows that only fill up a tile.
+struct OffsetPart {
   static constexpr unsigned kSparePosition = 1 << 2 * kMaxAxes, kSpareRow = 2 * kSparePosition;
   int64_t offset;
   unsigned edges;
 
-  HOST_DEVICE bool names_output(const Place& other) const { return !(edges & other.edges); }
+  HOST_DEVICE bool has_output_with(const OffsetPart& other) const { return !(edges & other.edges); }
 };
 
 struct FlatConvolution : Convolution {
   Strides x_strides, y_strides;
   FlatAxis flat[kMaxAxes];
   int taps, in_phases, out_phases, depth, rows;
-  // Positions in the frame, and the largest tap offset.
+  // Positions in the padded input, and the largest tap offset.
   int64_t length, reach;
   // Taps that a phase lacks have weight 0, which turns an infinite or NaN feature into NaN in
   // outputs that never read it. Kernels then recompute any NaN in the plain way.
@@ -56,7 +59,7 @@ struct FlatConvolution : Convolution {
     int64_t offset = 0, stride = 1;
     for_each_axis([&](const Axis&, const FlatAxis& axis, int) {
       offset += take(tap, axis.taps) * axis.spacing * stride;
-      stride *= axis.frame;
+      stride *= axis.padded_size;
     });
     return offset;
   }
@@ -66,7 +69,7 @@ struct FlatConvolution : Convolution {
     int offset = 0, stride = 1;
     bool inside = position < length;
     for_each_axis([&](const Axis& source, const FlatAxis& axis, int) {
-      int input = take(position, axis.frame) * axis.in_step - axis.lead;
+      int input = take(position, axis.padded_size) * axis.in_step - axis.pad_before;
       if (axis.in_phases > 1) input += take(phase, axis.in_phases) * axis.phase_step;
       inside &= within(input, source.input);
       offset += inside ? input * stride : 0;
@@ -90,18 +93,20 @@ struct FlatConvolution : Convolution {
     return exists ? offset : -1;
   }
 
-  HOST_DEVICE Place position_place(int64_t position) const {
-    Place place{0, Place::kSpareRow | (position < length ? 0 : Place::kSparePosition)};
+  HOST_DEVICE OffsetPart position_part(int64_t position) const {
+    OffsetPart part{0,
+                    OffsetPart::kSpareRow | (position < length ? 0 : OffsetPart::kSparePosition)};
     int64_t stride = y_strides.pixel_step;
     for_each_axis([&](const Axis& source, const FlatAxis& axis, int at) {
-      const int q = take(position, axis.frame);
-      place.offset += (q * axis.out_phases - axis.crop) * stride;
-      place.edges |= ((q == 0) | (q == axis.positions - 1) << 1) << 2 * at;
-      if (q >= axis.positions) place.edges |= Place::kSparePosition;
+      const int q = take(position, axis.padded_size);
+      part.offset += (q * axis.out_phases - axis.crop) * stride;
+      // Whether it is the axis's first position, and whether it is the last.
+      part.edges |= ((q == 0) | (q == axis.positions - 1) << 1) << 2 * at;
+      if (q >= axis.positions) part.edges |= OffsetPart::kSparePosition;
       stride *= source.output;
     });
-    place.offset += position * y_strides.sample_step;
-    return place;
+    part.offset += position * y_strides.sample_step;
+    return part;
   }
 
   struct Row {
@@ -114,19 +119,20 @@ struct FlatConvolution : Convolution {
     return {row / out_phases, row % out_phases};
   }
 
-  HOST_DEVICE Place row_place(int64_t group, int row) const {
+  HOST_DEVICE OffsetPart row_part(int64_t group, int row) const {
     Row parts = split_row(row);
-    Place place{0, Place::kSparePosition | (row < rows ? 0 : Place::kSpareRow)};
+    OffsetPart part{0, OffsetPart::kSparePosition | (row < rows ? 0 : OffsetPart::kSpareRow)};
     int64_t stride = y_strides.pixel_step;
     for_each_axis([&](const Axis& source, const FlatAxis& axis, int at) {
       const int r = take(parts.phase, axis.out_phases);
       const int at_last = (axis.positions - 1) * axis.out_phases + r - axis.crop;
-      place.offset += r * stride;
-      place.edges |= ((r < axis.crop) | (at_last >= source.output) << 1) << 2 * at;
+      part.offset += r * stride;
+      // Whether this phase lies outside y at the first position, and whether it does at the last.
+      part.edges |= ((r < axis.crop) | (at_last >= source.output) << 1) << 2 * at;
       stride *= source.output;
     });
-    place.offset += (group * out_channels + parts.out) * y_strides.channel_step;
-    return place;
+    part.offset += (group * out_channels + parts.out) * y_strides.channel_step;
+    return part;
   }
 
   template <class T>
@@ -140,7 +146,7 @@ struct FlatConvolution : Convolution {
 };
 
 // An upper bound on length + reach that, unlike them, never shrinks as the input grows.
-double flat_frame_bound(const Convolution& convolution);
+double flat_length_bound(const Convolution& convolution);
 
 // The depth, rows and taps, which depend on no size of x. They may exceed any integer.
 struct FlatWeights {

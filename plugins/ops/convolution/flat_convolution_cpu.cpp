@@ -1,5 +1,11 @@
-// A flat convolution on the CPU. Each task packs the runs of the frame that its positions read, and
-// multiplies them by 4 rows of weights at a time, a few vectors of positions wide.
+// The CPU kernel of flat_convolution.h. A task takes a range of positions in one group. It packs
+// the runs of the padded input that they read, and multiplies those by 4 rows of weights at a time,
+// a few vectors of positions wide.
+//
+// This kernel takes a row-major call unless padding and zero taps would multiply the work by over
+// kMostWaste.
+#include <memory>
+
 #include "ops/common/simd.h"
 #include "ops/convolution/flat_convolution.h"
 
@@ -39,8 +45,8 @@ std::unique_ptr<float[]> pack_weights(const Call& call, const FlatConvolution& s
   return packed;
 }
 
-// Taps that lie close together share a run of the frame. A packed line holds every run of one
-// depth.
+// Taps that lie close together share a run of the padded input. A packed line holds every run of
+// one depth.
 struct Runs {
   struct Run {
     int64_t offset;
@@ -69,12 +75,12 @@ void pack_run(const FlatConvolution& shape, const float* x, int64_t position, in
               float* to) {
   const FlatAxis& axis = shape.flat[kMaxAxes - 1];
   for (int done = 0, count; done < length; done += count) {
-    // One row of the frame at a time: zeros, then inputs, then zeros.
-    const int column = (position + done) % axis.frame;
-    count = std::min(length - done, axis.frame - column);
+    // One row of the padded input at a time: zeros, then inputs, then zeros.
+    const int column = (position + done) % axis.padded_size;
+    count = std::min(length - done, axis.padded_size - column);
     for (int phase = 0; phase < shape.in_phases; ++phase) {
       const int input =
-          column * axis.in_step + phase % axis.in_phases * axis.phase_step - axis.lead;
+          column * axis.in_step + phase % axis.in_phases * axis.phase_step - axis.pad_before;
       const int first = std::min(count, input < 0 ? ceil_div(-input, axis.in_step) : 0);
       const int64_t source =
           first < count ? shape.input_offset(position + done + first, phase) : -1;
@@ -96,11 +102,11 @@ void pack_run(const FlatConvolution& shape, const float* x, int64_t position, in
 }
 
 template <class S>
-void multiply(const float* weights, const float* frame, const Runs& runs, int depth, float* results,
-              int pitch) {
+void multiply(const float* weights, const float* packed_input, const Runs& runs, int depth,
+              float* results, int pitch) {
   typename S::Vector sums[kRows][kVectors] = {};
   for (int start : runs.tap_starts) {
-    const float* values = frame + start;
+    const float* values = packed_input + start;
     for (int at = 0; at < depth; ++at, values += runs.line, weights += kRows) {
       typename S::Vector loaded[kVectors];
 #pragma GCC unroll 4
@@ -120,7 +126,7 @@ void multiply(const float* weights, const float* frame, const Runs& runs, int de
 
 // Consecutive positions whose outputs are evenly spaced, and exist for the same rows.
 struct Stretch {
-  Place place;
+  OffsetPart part;
   int first, count;
 };
 
@@ -128,10 +134,10 @@ std::vector<Stretch> find_stretches(const FlatConvolution& shape, int64_t first,
   const FlatAxis& axis = shape.flat[kMaxAxes - 1];
   std::vector<Stretch> stretches;
   for (int done = 0, count; done < positions; done += count) {
-    const int column = (first + done) % axis.frame;
+    const int column = (first + done) % axis.padded_size;
     count = std::min(positions - done,
                      column > 0 && column < axis.positions - 1 ? axis.positions - 1 - column : 1);
-    stretches.push_back({shape.position_place(first + done), done, count});
+    stretches.push_back({shape.position_part(first + done), done, count});
   }
   return stretches;
 }
@@ -150,13 +156,13 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
   }
   // At stride 2, two rows are the even and odd outputs of one line, and are written together.
   for (int row = 0; row < rows; row += step == 2 ? 2 : 1) {
-    const Place places[] = {shape.row_place(group, first_row + row),
-                            shape.row_place(group, first_row + row + 1)};
-    for (const auto& [place, first, count] : stretches) {
+    const OffsetPart row_parts[] = {shape.row_part(group, first_row + row),
+                                    shape.row_part(group, first_row + row + 1)};
+    for (const auto& [part, first, count] : stretches) {
       const float* values = results + row * pitch + first;
-      if (step == 2 && !shape.has_zero_taps && place.names_output(places[0]) &&
-          place.names_output(places[1])) {
-        float* __restrict to = buffers.y + (place.offset + places[0].offset);
+      if (step == 2 && !shape.has_zero_taps && part.has_output_with(row_parts[0]) &&
+          part.has_output_with(row_parts[1])) {
+        float* __restrict to = buffers.y + (part.offset + row_parts[0].offset);
         for (int64_t at = 0; at < count; ++at) {
           to[2 * at] = values[at];
           to[2 * at + 1] = values[pitch + at];
@@ -164,8 +170,8 @@ void write_rows(const FlatConvolution& shape, const ConvolutionBuffers<float>& b
         continue;
       }
       for (int half = 0; half < (step == 2 ? 2 : 1); ++half, values += pitch) {
-        if (!place.names_output(places[half])) continue;
-        const int64_t start = place.offset + places[half].offset;
+        if (!part.has_output_with(row_parts[half])) continue;
+        const int64_t start = part.offset + row_parts[half].offset;
         for (int64_t at = 0; at < count; ++at) buffers.y[start + at * step] = values[at];
         for (int64_t at = 0; shape.has_zero_taps && at < count; ++at)
           if (std::isnan(values[at])) shape.recompute(buffers, start + at * step);
@@ -199,26 +205,26 @@ void run(const Call& call) {
                 tile_size = int64_t{shape.taps} * shape.depth * kRows;
   const int row_tiles = ceil_div(shape.rows, kRows);
 
-  simd_ranges(call, tiles * shape.groups, tile_size * row_tiles * positions,
-              [&]<class S>(S, int64_t begin, int64_t end) {
-                const std::unique_ptr<float[]> frame(new float[int64_t{runs.line} * shape.depth]);
-                std::vector<float> results(kRows * positions);
-                for (int64_t task = begin; task < end; ++task) {
-                  const int64_t group = task / tiles, first = task % tiles * positions;
-                  const int count = std::min<int64_t>(positions, shape.length - first);
-                  for (const auto& [offset, start, length] : runs.runs)
-                    pack_run(shape, buffers.x + group * shape.in_channels * shape.window.inputs,
-                             first + offset, length, runs.line, &frame[start]);
-                  const std::vector<Stretch> stretches = find_stretches(shape, first, count);
-                  for (int tile = 0; tile < row_tiles; ++tile) {
-                    for (int at = 0; at < count; at += kVectors * S::kLanes)
-                      multiply<S>(&weights[(group * row_tiles + tile) * tile_size], &frame[at],
-                                  runs, shape.depth, &results[at], positions);
-                    write_rows(shape, buffers, group, tile * kRows, stretches, results.data(),
-                               positions);
-                  }
-                }
-              });
+  simd_ranges(
+      call, tiles * shape.groups, tile_size * row_tiles * positions,
+      [&]<class S>(S, int64_t begin, int64_t end) {
+        const std::unique_ptr<float[]> packed_input(new float[int64_t{runs.line} * shape.depth]);
+        std::vector<float> results(kRows * positions);
+        for (int64_t task = begin; task < end; ++task) {
+          const int64_t group = task / tiles, first = task % tiles * positions;
+          const int count = std::min<int64_t>(positions, shape.length - first);
+          for (const auto& [offset, start, length] : runs.runs)
+            pack_run(shape, buffers.x + group * shape.in_channels * shape.window.inputs,
+                     first + offset, length, runs.line, &packed_input[start]);
+          const std::vector<Stretch> stretches = find_stretches(shape, first, count);
+          for (int tile = 0; tile < row_tiles; ++tile) {
+            for (int at = 0; at < count; at += kVectors * S::kLanes)
+              multiply<S>(&weights[(group * row_tiles + tile) * tile_size], &packed_input[at], runs,
+                          shape.depth, &results[at], positions);
+            write_rows(shape, buffers, group, tile * kRows, stretches, results.data(), positions);
+          }
+        }
+      });
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
-// Packs a flat convolution's frame and weights into the workspace, as 16-byte chunks of depth:
+// Packs a flat convolution's padded input and weights into the workspace, as 16-byte chunks of
+// depth:
 //
-//   frame   [group][chunk][position]
+//   input   [group][chunk][position]
 //   weights [group][row tile][outer tap][step][inner tap][2 chunks][row]
 //
 // A step is the two chunks that one tensor-core product consumes. Everything that a block needs
@@ -19,10 +20,10 @@ struct Packing {
   int steps, tile_rows, row_tiles;
   // Inner taps are those of the last axes, close enough together to share one staged run.
   int inner_taps, outer_taps;
-  // The frame is packed and multiplied in passes, each of as many positions as the workspace holds.
+  // The input is packed and multiplied in passes, each of as many positions as the workspace holds.
   int64_t first_position, computed, positions;
   bool tf32;
-  uint4 *frame, *weights;
+  uint4 *input, *weights;
 
   HOST_DEVICE int depth_chunks() const { return kStepChunks * steps; }
   // Of one tile of rows.
@@ -89,7 +90,7 @@ struct PhaseTable {
     unsigned wanted = position < shape.length ? (uint64_t{1} << clamp(count, 0, 32)) - 1 : 0;
     int64_t stride = shape.x_strides.pixel_step;
     shape.for_each_axis([&](const Axis& source, const FlatAxis& axis, int number) {
-      const int origin = take(position, axis.frame) * axis.in_step - axis.lead;
+      const int origin = take(position, axis.padded_size) * axis.in_step - axis.pad_before;
       x += origin * stride;
       stride *= source.input;
       if (origin >= 0 && origin + (axis.in_phases - 1) * axis.phase_step < source.input) return;
@@ -108,7 +109,7 @@ struct PhaseTable {
 };
 
 template <class T>
-__device__ void pack_frame(const FlatConvolution& shape, const Packing& packing, const T* x,
+__device__ void pack_input(const FlatConvolution& shape, const Packing& packing, const T* x,
                            int block) {
   const int64_t slot =
       int64_t{take(block, ceil_div(packing.positions, kPackThreads))} * kPackThreads + threadIdx.x;
@@ -128,7 +129,7 @@ __device__ void pack_frame(const FlatConvolution& shape, const Packing& packing,
     table.gather(shape, x, position, shape.depth - first, part);
   }
   if (slot >= packing.positions) return;
-  uint4* to = packing.frame + group * packing.depth_chunks() * packing.positions + slot;
+  uint4* to = packing.input + group * packing.depth_chunks() * packing.positions + slot;
   store_part<T>(packing, part, number, [&](int chunk) { return to + chunk * packing.positions; });
 }
 
@@ -183,7 +184,7 @@ __global__ void __launch_bounds__(kPackThreads)
   if (blockIdx.x < weight_blocks)
     pack_weights(shape, packing, buffers.weight, thread_index());
   else
-    pack_frame(shape, packing, buffers.x, blockIdx.x - weight_blocks);
+    pack_input(shape, packing, buffers.x, blockIdx.x - weight_blocks);
 }
 
 template <class T>
@@ -192,9 +193,9 @@ void launch_packing(const Call& call, const FlatConvolution& shape, const Packin
                                  shape.taps * packing.row_tiles * packing.tile_rows;
   const int64_t weight_blocks =
       packing.first_position > 0 ? 0 : ceil_div(weight_threads, kPackThreads);
-  const int64_t frame_blocks =
+  const int64_t input_blocks =
       ceil_div(packing.positions, kPackThreads) * count_parts(packing) * shape.groups;
-  launch(pack_operands<T>, call, {weight_blocks + frame_blocks, kPackThreads}, shape, packing,
+  launch(pack_operands<T>, call, {weight_blocks + input_blocks, kPackThreads}, shape, packing,
          ConvolutionBuffers<T>(call), weight_blocks);
 }
 

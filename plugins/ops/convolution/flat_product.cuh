@@ -15,15 +15,15 @@ using Sums = SumTile[kPatches * kPatchTiles];
 // Both operands lie as [chunk][row or position].
 template <int kPatches>
 struct Operands {
-  const uint4 *weights, *frame;
-  // From one chunk of the frame to the next.
+  const uint4 *weights, *input;
+  // From one chunk of the input to the next.
   int run;
 
   __device__ const uint4* of_row(int patch, int half, int line, int chunk) const {
     return weights + (chunk * kPatches + patch) * kPatchRows + half * kTileLines + line;
   }
   __device__ const uint4* of_position(int tile, int line, int chunk) const {
-    return frame + chunk * run + tile * kTileLines + line;
+    return input + chunk * run + tile * kTileLines + line;
   }
 };
 

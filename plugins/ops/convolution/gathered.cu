@@ -1,6 +1,9 @@
 // A gathered convolution on tensor cores. A block takes tile after tile of 128 positions. Four of
 // its warps copy steps into a ring of stages, running ahead from one tile into the next. The other
 // eight multiply them and store the results.
+//
+// This kernel needs tensor cores and enough channels to fill a tile. beats_flat() says when it is
+// preferred to flat_convolution.cu. gathered_plan.cuh has the formula.
 #include "ops/convolution/flat_convolution.h"
 #include "ops/convolution/gathered_tile.cuh"
 
@@ -127,8 +130,7 @@ bool has_enough_channels(const Call& call) {
 
 // The flat kernel stores through shared memory, which suits any layout. This one stores from
 // registers, which is fast only for several whole vectors of channels, so otherwise it needs
-// another advantage. Writing row-major results by way of a channels-last copy was measured to be no
-// faster.
+// another advantage. Writing row-major results by way of a channels-last copy is no faster.
 bool beats_flat(const Call& call) {
   constexpr int kDeep = 128, kMostFeaturesPerWeight = 10;
   const auto& shape = call.geometry<Convolution>();

@@ -35,7 +35,8 @@ constexpr int kTilesPerVector = kPerVector<T> / 2;
 template <class T>
 __device__ int shuffled_column(int column) {
   const int element = take(column, kPerVector<T>), lane = take(column, kLanesPerLine);
-  return (column * kTilesPerVector<T> + element / 2) * kTileLines + 2 * lane + element % 2;
+  const int tile = column * kTilesPerVector<T> + element / 2;
+  return tile * kTileLines + 2 * lane + element % 2;
 }
 
 constexpr int kPackThreads = 128;

@@ -73,7 +73,7 @@ std::optional<PlanAndTaps> PlanAndTaps::of(const Call& call, const ChunkedInput&
   const Tensor& y = call.outputs[0];
   const auto& shape = call.geometry<Convolution>();
   const Sizes sizes(shape, size_of(call.type()));
-  if (!shape.has_modest_axes() || sizes.products > kMostProducts ||
+  if (!shape.axes_fit_32_bits() || sizes.products > kMostProducts ||
       sizes.packed_bytes() >= kMaxTunedOffset || y.stored_count() > UINT32_MAX ||
       1.0 * shape.batch * shape.window.inputs * x.pitch > UINT32_MAX)
     return std::nullopt;

@@ -25,7 +25,7 @@ constexpr unsigned kNever = 1u << kMaskBits;
 // One step of a row or of a column.
 using Line = uint4[kStepChunks];
 
-// A line's chunks are shuffled, so that the same chunk of eight lines lies in eight different
+// A line's chunks are permuted, so that the same chunk of eight lines lies in eight different
 // banks.
 __device__ __forceinline__ uint4& chunk_of(Line* lines, unsigned line, unsigned chunk) {
   return lines[line][chunk ^ line % 8];
@@ -42,7 +42,8 @@ struct PlanAxis {
   unsigned input_stride, output_stride;
 };
 
-// A position's share of an offset and its mask, or a tap's or a column's and the bits it needs.
+// One term of an offset. For a position, `bits` is its mask. For a tap or a column, it is the bits
+// that a position's mask must have.
 struct Masked {
   unsigned offset, bits;
 
@@ -53,7 +54,7 @@ struct Masked {
 // A chunk of the depth, or a vector of columns, of which `count` channels are real.
 struct alignas(16) Channels {
   Masked place;
-  int count, unused = 0;
+  int count, padding = 0;
 };
 
 // What depends on the weight and the attributes alone. It may exceed any integer.

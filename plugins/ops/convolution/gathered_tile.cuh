@@ -102,9 +102,9 @@ struct Ring {
 // Columns from `count` on keep what they held, since their sums are dropped.
 template <int kColumns>
 __device__ __forceinline__ void copy_weights(const Ring<kColumns>& ring, const Line* weights,
-                                             int count, bool has_turn) {
+                                             int count, bool is_issuing_warp) {
   if constexpr (kHasBulkCopies) {
-    if (has_turn && lane_number() == 0)
+    if (is_issuing_warp && lane_number() == 0)
       ring.filled().load_bulk(ring.stage().weights[0], weights[0], count * sizeof(Line));
   } else {
     constexpr int kAtOnce = kCopiers / kStepChunks;
@@ -127,8 +127,8 @@ __device__ __forceinline__ void copy_tile(const Problem<T>& problem, const Tile<
   const int first_chunk = tile.first_step * kStepChunks, steps = tile.steps;
   // A warp reads the table for a few steps at once, and that far ahead.
   const auto read_depths = [&](int step) {
-    return problem.packed
-        .depths[first_chunk + min(step * kStepChunks + lane_number(), steps * kStepChunks - 1)];
+    const int entry = min(step * kStepChunks + lane_number(), steps * kStepChunks - 1);
+    return problem.packed.depths[first_chunk + entry];
   };
   Channels depths, next_depths = read_depths(0);
   const Line* weights =
@@ -147,8 +147,8 @@ __device__ __forceinline__ void copy_tile(const Problem<T>& problem, const Tile<
       depths = next_depths;
       next_depths = read_depths(step + kStepsAtOnce);
     }
-    const int holder = step % kStepsAtOnce * kStepChunks + chunk;
-    const Masked depth = of_lane(depths.place, holder);
+    const int source_lane = step % kStepsAtOnce * kStepChunks + chunk;
+    const Masked depth = of_lane(depths.place, source_lane);
     ring.emptied().wait(ring.round - 1);
     copy_weights(ring, weights, min(plan.columns - tile.first_column, kColumns),
                  step % (kCopiers / kWarp) == warp);
@@ -156,7 +156,7 @@ __device__ __forceinline__ void copy_tile(const Problem<T>& problem, const Tile<
     const auto copy_rows = [&](auto copy) {
 #pragma unroll
       for (int at = 0; at < kOwnRows; ++at) {
-        // Rows that lie eight apart are shuffled alike.
+        // Rows that lie eight apart have their chunks in the same order.
         uint4* to =
             &chunk_of(ring.stage().rows + first_row + at / 2 * 8, row_in_warp(at % 2), chunk);
         copy(to, problem.x + (rows[at].offset + depth.offset), rows[at].missing(depth));
@@ -167,7 +167,7 @@ __device__ __forceinline__ void copy_tile(const Problem<T>& problem, const Tile<
       copy_rows(
           [](uint4* to, const T* from, unsigned missing) { copy_chunk_async(to, from, missing); });
     } else {
-      const int bytes = __shfl_sync(kWholeWarp, depths.count, holder) * sizeof(T);
+      const int bytes = __shfl_sync(kWholeWarp, depths.count, source_lane) * sizeof(T);
       copy_rows([&](uint4* to, const T* from, unsigned missing) {
         copy_start_async(to, from, missing ? 0 : bytes);
       });

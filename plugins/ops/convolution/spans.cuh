@@ -6,7 +6,7 @@
 
 namespace trt_plugins {
 
-// One product's depth of kLength adjacent rows or columns. A lane holds part of a run of them.
+// A span is kLength adjacent rows or columns, one product deep. A lane holds part of a run of them.
 template <class T>
 struct Span {
   static constexpr int kRun = 8 / sizeof(T), kLength = kTileLines * kRun;
@@ -39,7 +39,9 @@ struct SpanSums {
   static __device__ __forceinline__ int first_column() { return place_in_line() * kColumns; }
   // Counted from the lane's first row and column.
   __device__ __forceinline__ float at(int row, int column) const {
-    return tiles[row / 2][column % kRun].at(row % 2, column / kRun);
+    const SumTile& tile = tiles[row / 2][column % kRun];
+    const int half = row % 2, which = column / kRun;
+    return tile.at(half, which);
   }
 
   __device__ __forceinline__ void add_product(const Span<T>& rows, const Span<T>& columns) {

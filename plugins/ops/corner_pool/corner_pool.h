@@ -1,3 +1,4 @@
+// Corner pooling, a running maximum along the rows or columns: its geometry and its plain kernel.
 #pragma once
 
 #include "ops/common/element.h"

@@ -1,5 +1,6 @@
-// Down a column the scan is an elementwise maximum of whole rows. Along a row it is serial, so
-// several rows advance together to hide each other's latency.
+// Corner pooling on the CPU, for every call. Down a column the scan is an elementwise maximum of
+// whole rows. Along a row it is serial, so several rows advance together to hide each other's
+// latency.
 #include "ops/common/simd.h"
 #include "ops/corner_pool/corner_pool.h"
 

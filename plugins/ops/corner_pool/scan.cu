@@ -1,5 +1,6 @@
-// A running maximum is a prefix scan: threads scan short pieces in registers, then exchange the
-// pieces' maxima, through shared memory down a column and by shuffles along a row.
+// Corner pooling on the GPU, for either layout and any map with 32-bit offsets. A running maximum
+// is a prefix scan: threads scan short pieces in registers, then exchange the pieces' maxima,
+// through shared memory down a column and by shuffles along a row.
 #include <bit>
 
 #include "ops/common/vector.cuh"
@@ -107,14 +108,14 @@ __global__ void __launch_bounds__(kThreads)
   constexpr int kCount = kPerVector<T>;
   const int lanes = blockDim.x;
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y, start = row * shape.length;
-  const int length = row < shape.outer ? shape.length : 0, skew = start % kCount;
+  const int length = row < shape.outer ? shape.length : 0, misalignment = start % kCount;
   const int pieces = ceil_div(shape.length + (shape.length % kCount ? kCount - 1 : 0), kCount);
   const auto in_scan_order = [](int i) { return kReversed ? kCount - 1 - i : i; };
 
   float carry = -INFINITY;
   for (int first = 0; first < pieces; first += lanes) {
     const int piece = first + threadIdx.x;
-    const int left = (kReversed ? pieces - 1 - piece : piece) * kCount - skew;
+    const int left = (kReversed ? pieces - 1 - piece : piece) * kCount - misalignment;
     const bool whole = left >= 0 && left + kCount <= length;
     float values[kCount];
     if (whole) {

@@ -1,3 +1,6 @@
+// CorrLookup: its geometry and its plain kernel. Each pixel of fmap1 is multiplied with a window of
+// each pyramid level around its coordinates, and the products are interpolated bilinearly, or
+// "blended". No correlation volume is stored.
 #pragma once
 
 #include "ops/common/map.h"

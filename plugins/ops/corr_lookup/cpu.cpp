@@ -1,5 +1,5 @@
-// With channels last, each integer position of a window is one dot product. They fill a table per
-// pixel, which is blended once.
+// The CPU kernel for row-major calls, which it copies to channels-last. Then each integer position
+// of a window is one dot product. They fill a table per pixel, which is blended once.
 #include "ops/common/simd.h"
 #include "ops/corr_lookup/corr_lookup.h"
 

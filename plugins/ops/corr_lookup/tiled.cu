@@ -1,11 +1,15 @@
-// Neighbouring pixels look at nearly the same window. So a warp takes a small tile of pixels, and
-// walks the box around their windows in one level. The products at integer positions go into a
-// table per pixel, which is blended once. Pixels far from the others are handled in further rounds.
+// CorrLookup on the GPU, for either layout. Neighbouring pixels look at nearly the same window. So
+// a warp takes a small tile of pixels, and walks the box around their windows in one level. The
+// products at integer positions go into a table per pixel, which is blended once. Pixels far from
+// the others are handled in further rounds.
+//
+// This kernel takes any call whose tables fit in shared memory and whose copy fits the workspace,
+// and uses tensor cores for the half types.
 //
 // On CUDA cores, the needed multiply-adds are 63% of the instructions, and 64% of the issue slots
-// are used. Blocks of 1x2, 1x3, 1x4 or 4x1 tiles were no faster, and three blocks per
-// multiprocessor with more registers were 3 to 10% slower. Row-major maps cost a tenth more, all of
-// it for the copy.
+// are used. Blocks of 1x2, 1x3, 1x4 or 4x1 tiles are no faster, and three blocks per multiprocessor
+// with more registers are 3 to 10% slower. Row-major maps cost a tenth more, all of it for the
+// copy.
 #include "ops/corr_lookup/walks.cuh"
 
 namespace trt_plugins::corr_lookup {
@@ -21,7 +25,7 @@ constexpr int kMostWindows = 3, kReach = 5;
 struct alignas(16) Blend {
   float up, down, right;
   // -1 beyond the map.
-  int place;
+  int pixel;
 };
 
 struct Tiling {
@@ -68,16 +72,16 @@ __device__ __forceinline__ void write_blended(const Geometry& shape, const Table
         const Blend blend = blends[pixel];
         const float below = shape.along_x ? 0 : along_row(cell + table.columns, blend.right);
         const float value = along_row(cell, blend.right) * blend.up + below * blend.down;
-        if (blend.place >= 0) first[blend.place * output.pixel_step + channel] = T(value);
+        if (blend.pixel >= 0) first[blend.pixel * output.pixel_step + channel] = T(value);
       }
     }
     return;
   }
   constexpr int kGroup = kWarp / kPixels;
   const Blend blend = blends[lane / kGroup];
-  for (int column = lane % kGroup; blend.place >= 0 && column < shape.span_x(); column += kGroup) {
+  for (int column = lane % kGroup; blend.pixel >= 0 && column < shape.span_x(); column += kGroup) {
     const float* cell = tables + lane / kGroup * table.size + column;
-    T* to = first + column * shape.span_y() * output.channel_step + blend.place;
+    T* to = first + column * shape.span_y() * output.channel_step + blend.pixel;
     float above = along_row(cell, blend.right);
     for (int row = 0; row < shape.span_y(); ++row, to += output.channel_step) {
       cell += table.columns;
@@ -101,8 +105,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, Walk::kBlocks)
   const int y = (take(block, tiling.down) * kBlockSide + threadIdx.z) * tiling.tile_height + row;
   const int level = take(block, shape.levels), sample = block;
   const bool exists = x < shape.width && y < shape.height;
-  const int place = exists ? y * shape.width + x : 0;
-  const Target target = exists ? shape.target(sample, level, place) : Target{};
+  const int own_pixel = exists ? y * shape.width + x : 0;
+  const Target target = exists ? shape.target(sample, level, own_pixel) : Target{};
 
   Blend* const blends = dynamic_shared<Blend>() + warp * kPixels;
   float* const tables = reinterpret_cast<float*>(dynamic_shared<Blend>() + kWarps * kPixels) +
@@ -112,32 +116,32 @@ __global__ void __launch_bounds__(kWarps* kWarp, Walk::kBlocks)
   const float norm = rsqrtf(shape.channels);
   if (lane % kGroup == 0)
     blends[lane / kGroup] = {(1 - target.down) * norm, target.down * norm, target.right,
-                             exists ? place : -1};
+                             exists ? own_pixel : -1};
 
   const int height = shape.level_heights[level], width = shape.level_widths[level];
   const int top = max(target.top, 0), bottom = min(target.top + table.rows, height);
   const int left = max(target.left, 0), right = min(target.left + table.columns, width);
-  const auto around = [&](bool joins) {
-    Box box{least_of_pixels<kGroup>(joins ? top : height),
-            least_of_pixels<kGroup>(joins ? left : width)};
-    box.rows = -least_of_pixels<kGroup>(joins ? -bottom : 0) - box.top;
-    box.columns = -least_of_pixels<kGroup>(joins ? -right : 0) - box.left;
+  const auto bounding_box = [&](bool is_included) {
+    Box box{least_of_pixels<kGroup>(is_included ? top : height),
+            least_of_pixels<kGroup>(is_included ? left : width)};
+    box.rows = -least_of_pixels<kGroup>(is_included ? -bottom : 0) - box.top;
+    box.columns = -least_of_pixels<kGroup>(is_included ? -right : 0) - box.left;
     return box;
   };
   bool waiting = target.usable && top < bottom && left < right;
   await_previous_kernel();
   while (const unsigned rest = __ballot_sync(kWholeWarp, waiting)) {
-    bool joins = waiting;
-    Box box = around(joins);
+    bool is_included = waiting;
+    Box box = bounding_box(is_included);
     if (box.rows * box.columns > kMostWindows * table.size * kPixels / 8) {
       const int dy = target.top - __shfl_sync(kWholeWarp, target.top, __ffs(rest) - 1);
       const int dx = target.left - __shfl_sync(kWholeWarp, target.left, __ffs(rest) - 1);
-      box = around(joins &= abs(dy) <= kReach && abs(dx) <= kReach);
+      box = bounding_box(is_included &= abs(dy) <= kReach && abs(dx) <= kReach);
     }
     __syncwarp();
-    Walk::walk({maps, table, maps.of(0, sample), maps.of(1 + level, sample), width, box, place,
-                joins ? box.top - target.top : table.rows, box.left - target.left, tables});
-    waiting &= !joins;
+    Walk::walk({maps, table, maps.of(0, sample), maps.of(1 + level, sample), width, box, own_pixel,
+                is_included ? box.top - target.top : table.rows, box.left - target.left, tables});
+    waiting &= !is_included;
   }
   __syncwarp();
   const int channels = shape.span_x() * shape.span_y();
@@ -145,7 +149,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, Walk::kBlocks)
                          &output(sample, level * channels, 0));
   if (output.channels_last && exists && level == 0)
     for (int spare = output.channels + lane % kGroup; spare < output.pixel_step; spare += kGroup)
-      output(sample, spare, place) = T(0.0f);
+      output(sample, spare, own_pixel) = T(0.0f);
 }
 
 size_t workspace(const Call& call) {
@@ -153,15 +157,15 @@ size_t workspace(const Call& call) {
 }
 
 template <class Walk>
-bool takes(const Call& call) {
+bool applies(const Call& call) {
   return copy_bytes(call) < kMaxTunedOffset &&
          call.inputs[0][0] * copy_bytes(call) <= call.workspace_limit() &&
          Tiling(Geometry(call), Walk::kPixels).shared_bytes <= device_limits().shared_bytes;
 }
 
-bool takes_on_tensor_cores(const Call& call) {
+bool applies_on_tensor_cores(const Call& call) {
   return is_half(call.type()) && device_limits().architecture >= 80 &&
-         takes<OnTensorCores<__half>>(call);
+         applies<OnTensorCores<__half>>(call);
 }
 
 template <class T, class Walk>
@@ -188,11 +192,11 @@ void run_on_tensor_cores(const Call& call) {
 
 }  // namespace
 
-const Kernel kCudaTiledMma{"tiled_mma", run_on_tensor_cores, takes_on_tensor_cores, workspace};
-const Kernel kCudaTiled{"tiled", run_on_cuda_cores, takes<OnCudaCores<float>>, workspace};
-const Kernel kCudaChannelsLastMma{"channels_last_mma", run_on_tensor_cores, takes_on_tensor_cores,
+const Kernel kCudaTiledMma{"tiled_mma", run_on_tensor_cores, applies_on_tensor_cores, workspace};
+const Kernel kCudaTiled{"tiled", run_on_cuda_cores, applies<OnCudaCores<float>>, workspace};
+const Kernel kCudaChannelsLastMma{"channels_last_mma", run_on_tensor_cores, applies_on_tensor_cores,
                                   workspace, Layout::ChannelsLast};
-const Kernel kCudaChannelsLast{"channels_last_fma", run_on_cuda_cores, takes<OnCudaCores<float>>,
+const Kernel kCudaChannelsLast{"channels_last_fma", run_on_cuda_cores, applies<OnCudaCores<float>>,
                                workspace, Layout::ChannelsLast};
 
 }  // namespace trt_plugins::corr_lookup

@@ -1,6 +1,6 @@
 // A warp keeps the features of a few pixels in registers, and walks a box of one level. It adds the
-// product with each position of a pixel's window to that pixel's table. There are two ways to do
-// so.
+// product with each position of a pixel's window to that pixel's table. OnCudaCores and
+// OnTensorCores are the two ways to do so.
 #pragma once
 
 #include "ops/common/tiles.cuh"
@@ -24,9 +24,9 @@ struct Search {
   const char *fmap1, *level;
   int level_width;
   Box box;
-  // Of the lane's pixel: its place in fmap1, and where the box starts in its table. A pixel that
+  // Of the lane's pixel: its number in fmap1, and where the box starts in its table. A pixel that
   // does not take part has the box below its table.
-  int place, down, across;
+  int own_pixel, down, across;
   // Of all the warp's pixels.
   float* tables;
 
@@ -120,7 +120,7 @@ struct OnCudaCores {
     Chunks of_pixels[kPixels], ahead[kAhead];
 #pragma unroll
     for (int i = 0; i < kPixels; ++i)
-      fetch(fmap1, __shfl_xor_sync(kWholeWarp, search.place, i * kGroup), of_pixels[i]);
+      fetch(fmap1, __shfl_xor_sync(kWholeWarp, search.own_pixel, i * kGroup), of_pixels[i]);
 
     // Each lane of a group follows one position: where it lies in the level, and in the table.
     const int count = search.count(), number = lane_number() % kGroup,
@@ -177,13 +177,13 @@ struct OnTensorCores {
     const int chunks = search.maps.pixel_bytes / sizeof(uint4), count = search.count();
     const unsigned inverse = search.inverse();
     // Of the lane's two rows.
-    int places[2], downs[2], acrosses[2];
+    int pixel_numbers[2], box_tops[2], box_lefts[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int owner = pixel_of(half) * kGroup;
-      places[half] = __shfl_sync(kWholeWarp, search.place, owner);
-      downs[half] = __shfl_sync(kWholeWarp, search.down, owner);
-      acrosses[half] = __shfl_sync(kWholeWarp, search.across, owner);
+      pixel_numbers[half] = __shfl_sync(kWholeWarp, search.own_pixel, owner);
+      box_tops[half] = __shfl_sync(kWholeWarp, search.down, owner);
+      box_lefts[half] = __shfl_sync(kWholeWarp, search.across, owner);
     }
 
     for (int first_chunk = 0; first_chunk < chunks; first_chunk += kSteps * kLanesPerLine) {
@@ -193,7 +193,8 @@ struct OnTensorCores {
       for (int step = 0; step < kSteps; ++step) {
         const int chunk = own + step * kLanesPerLine;
         const auto of_row = [&](int half) {
-          return __ldg(search.pixel<uint4>(search.fmap1, places[half]) + min(chunk, chunks - 1));
+          return __ldg(search.pixel<uint4>(search.fmap1, pixel_numbers[half]) +
+                       min(chunk, chunks - 1));
         };
         RowTile::from_chunks(of_row(0), of_row(1), pixels[step], chunk < chunks);
       }
@@ -228,7 +229,7 @@ struct OnTensorCores {
             const auto [row, column] = search.row_and_column(number, inverse);
 #pragma unroll
             for (int half = 0; half < 2; ++half)
-              if (const int cell = search.cell(row + downs[half], column + acrosses[half]);
+              if (const int cell = search.cell(row + box_tops[half], column + box_lefts[half]);
                   number < count && cell >= 0)
                 search.tables[pixel_of(half) * search.table_shape.size + cell] +=
                     sums[0].at(half, which) + sums[1].at(half, which);

@@ -1,6 +1,7 @@
-// The tiling of a two-dimensional search. Rows of a that lie one vertical step apart meet the same
-// rows of b, under different shifts. So a block takes 4 such rows of a and a few of b, 64 pixels
-// wide, and computes the band of horizontal shifts for every pair.
+// The tiling of a row-major, two-dimensional search. Rows of a that lie one vertical step apart
+// meet the same rows of b, under different shifts. So a block takes 4 such rows of a and a few of
+// b, 64 pixels wide. For each pair of rows it computes a band: of all products of a pixel of a and
+// one of b, those near the diagonal, which are the horizontal shifts.
 #pragma once
 
 #include "ops/common/pipeline.cuh"
@@ -15,7 +16,7 @@ inline bool fits_bands(const std::optional<Pointwise>& shape, int step) {
 }
 
 struct BandGrid {
-  Divisor vertical_chunks, horizontal_chunks, across, row_groups, row_classes;
+  Divisor vertical_chunks, horizontal_chunks, across, row_groups, row_phases;
 };
 
 // A Layout has these constants:
@@ -23,12 +24,12 @@ struct BandGrid {
 //   kRowsOfB, kWarpsPerRow     a block's rows of b, and the warps on each
 //   kBlocks                    blocks per multiprocessor
 //   kRun, kChannels, kBuffers  pixels per copy, channels per stage, and stages
-//   kSkew                      how far past a multiple of 64 staged channels lie apart
+//   kChannelGap                how far past a multiple of 64 staged channels lie apart
 //   kRowGap                    pixels between the staged rows of a
 template <class T, class Layout>
 struct Band : Layout {
   using Layout::kStep, Layout::kRowsOfB, Layout::kRun, Layout::kChannels, Layout::kBuffers,
-      Layout::kSkew;
+      Layout::kChannelGap;
   static constexpr int kThreads = kRowsOfB * Layout::kWarpsPerRow * kWarp;
   // Horizontal shifts per block: PWC-Net's search at step 1, and FlowNetC's at step 2.
   static constexpr int kShifts = kStep == 1 ? 9 : 21;
@@ -37,7 +38,7 @@ struct Band : Layout {
   static constexpr int kPitchOfB =
       round_up(kBandWidth + (kShifts - 1) * kStep + kRun - kQuad, kRun);
   static constexpr int kChannelSize =
-      round_up(kStartOfB + kRowsOfB * kPitchOfB - kSkew, 64) + kSkew;
+      round_up(kStartOfB + kRowsOfB * kPitchOfB - kChannelGap, 64) + kChannelGap;
   // Half types are bound by the L2 cache, and blocks of one multiprocessor share some rows.
   static constexpr bool kThroughL1 = sizeof(T) == 2;
   static constexpr size_t kStagedBytes = kBuffers * kChannels * kChannelSize * sizeof(T);
@@ -46,27 +47,28 @@ struct Band : Layout {
                         size_t shared_bytes = kStagedBytes) {
     // Horizontal chunks overlap by one shift, which keeps each of them aligned.
     const BandGrid grid{ceil_div(maps.y.shifts + kRowsOfA - 1, kRowsOfB),
-                        std::max(1, ceil_div(maps.x.shifts + maps.lead - 1, kShifts - 1)),
+                        std::max(1, ceil_div(maps.x.shifts + maps.extra_shifts - 1, kShifts - 1)),
                         ceil_div(maps.x.input, kBandWidth),
                         ceil_div(maps.y.input, maps.y.step * kRowsOfA),
                         std::min(maps.y.step, maps.y.input)};
-    const int64_t blocks = maps.slabs * grid.vertical_chunks.value * grid.horizontal_chunks.value *
-                           grid.across.value * grid.row_groups.value * grid.row_classes.value;
+    const int64_t blocks = maps.sample_groups * grid.vertical_chunks.value *
+                           grid.horizontal_chunks.value * grid.across.value *
+                           grid.row_groups.value * grid.row_phases.value;
     launch(kernel, call, {blocks, kThreads, shared_bytes}, maps, grid);
   }
 
   const QuadMaps& maps;
-  int slab, top, left, first_u, first_v, end_v;
+  int sample_group, top, left, first_u, first_v, end_v;
 
   __device__ Band(const QuadMaps& quad_maps, const BandGrid& grid)
-      : maps(quad_maps), slab(blockIdx.x) {
-    first_u = take(slab, grid.vertical_chunks) * kRowsOfB;
-    const int chunk = take(slab, grid.horizontal_chunks);
-    first_v = chunk * (kShifts - 1) - maps.lead;
+      : maps(quad_maps), sample_group(blockIdx.x) {
+    first_u = take(sample_group, grid.vertical_chunks) * kRowsOfB;
+    const int chunk = take(sample_group, grid.horizontal_chunks);
+    first_v = chunk * (kShifts - 1) - maps.extra_shifts;
     end_v = chunk + 1 == grid.horizontal_chunks.value ? maps.x.shifts : first_v + kShifts - 1;
-    left = take(slab, grid.across) * kBandWidth;
-    top = take(slab, grid.row_groups) * kRowsOfA * maps.y.step;
-    top += take(slab, grid.row_classes);
+    left = take(sample_group, grid.across) * kBandWidth;
+    top = take(sample_group, grid.row_groups) * kRowsOfA * maps.y.step;
+    top += take(sample_group, grid.row_phases);
   }
 
   __device__ int a_row(int r) const { return top + r * maps.y.step; }
@@ -82,7 +84,7 @@ struct Band : Layout {
   __device__ T* output(int r, int j) const {
     const int u = first_u + j - r;
     if (!within(u, maps.y.shifts) || a_row(r) >= maps.y.input) return nullptr;
-    return static_cast<T*>(maps.output) + maps.output_offset(slab, u, first_v) +
+    return static_cast<T*>(maps.output) + maps.output_offset(sample_group, u, first_v) +
            a_row(r) * maps.x.input + left;
   }
   __device__ bool has_shift(int v) const { return within(first_v + v, end_v); }
@@ -111,7 +113,7 @@ struct Band : Layout {
                 x = column + (of_a ? left : b_left() - margin());
       const bool inside = within(y, maps.y.input) && within(x, maps.pitch);
       sources[at] = static_cast<const T*>(of_a ? maps.a : maps.b) +
-                    (int64_t{slab} * maps.channels + first) * plane +
+                    (int64_t{sample_group} * maps.channels + first) * plane +
                     (inside ? y * maps.pitch + x : 0);
       targets[at] =
           first * kChannelSize + (of_a ? a_offset(row) : b_offset(row) - margin()) + column;

@@ -1,19 +1,22 @@
-// Bands on CUDA cores. A warp takes one row of b. A thread holds 4 pixels of 2 rows of a under
-// every horizontal shift, and adjacent lanes differ only in their rows of a, so they share reads of
-// b.
+// The bands of band.cuh, on CUDA cores. A warp takes one row of b. A thread holds 4 pixels of 2
+// rows of a under every horizontal shift, and adjacent lanes differ only in their rows of a, so
+// they share reads of b.
+//
+// This kernel takes searches with at least 3 vertical shifts and a horizontal step of 1 or 2 that
+// band_mma.cu does not, such as those in float32.
 #include "ops/correlation/band.cuh"
 
 namespace trt_plugins::correlation {
 namespace {
 
-struct Adjacent {
+struct StepOne {
   static constexpr int kStep = 1, kRowsOfB = 4, kWarpsPerRow = 1, kBlocks = 4;
-  static constexpr int kRun = 4, kChannels = 4, kBuffers = 3, kSkew = 0, kRowGap = 8;
+  static constexpr int kRun = 4, kChannels = 4, kBuffers = 3, kChannelGap = 0, kRowGap = 8;
 };
 // Two warps share a row's channels. That makes blocks short, so that they fill the GPU evenly.
-struct Alternate {
+struct StepTwo {
   static constexpr int kStep = 2, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 2;
-  static constexpr int kRun = 4, kChannels = 16, kBuffers = 2, kSkew = 0, kRowGap = 8;
+  static constexpr int kRun = 4, kChannels = 16, kBuffers = 2, kChannelGap = 0, kRowGap = 8;
 };
 
 // The two warps of a row hold their rows of a in opposite order. Each finishes its first.
@@ -107,8 +110,8 @@ void run_with(const Call& call, const QuadMaps& maps) {
 
 void run(const Call& call) {
   const QuadMaps maps = prepare_quads(call);
-  if (maps.x.step == 1) return run_with<Adjacent>(call, maps);
-  run_with<Alternate>(call, maps);
+  if (maps.x.step == 1) return run_with<StepOne>(call, maps);
+  run_with<StepTwo>(call, maps);
 }
 
 }  // namespace

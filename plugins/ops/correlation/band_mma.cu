@@ -1,7 +1,11 @@
-// Bands on tensor cores. A row of a against a row of b is a matrix product over the channels, of
-// which only a diagonal band is wanted. A warp multiplies 32 pixels of all 4 rows of a by one row
-// of b, in tiles of 8 pixels x 2 rows by 8 columns, and sorts the band by shift in shared memory.
-// At step 2 a pixel meets only columns of its own parity, so each parity has tiles of its own.
+// The bands of band.cuh, on tensor cores. A row of a against a row of b is a matrix product over
+// the channels, of which only a diagonal band is wanted. A warp multiplies 32 pixels of all 4 rows
+// of a by one row of b, in tiles of 8 pixels x 2 rows by 8 columns, and sorts the band by shift in
+// shared memory. At step 2 a pixel meets only columns of its own parity, so each parity has tiles
+// of its own.
+//
+// This kernel takes half-precision searches with at least 3 vertical shifts and a horizontal step
+// of 1 or 2.
 #include "ops/common/tiles.cuh"
 #include "ops/correlation/band.cuh"
 #include "ops/correlation/branchless.cuh"
@@ -56,8 +60,10 @@ __device__ __forceinline__ void multiply_adjacent(const B& band, int j, int x, b
                  (band.a_offset(2 * pair) + run * kTileLines);
         });
 #pragma unroll
-        for (int tile = 0; tile < kTiles; ++tile)
-          sums[run][pair][tile].template add_product<T>(a, b[(run + tile) / 2][(run + tile) % 2]);
+        for (int tile = 0; tile < kTiles; ++tile) {
+          const int of_b = run + tile;
+          sums[run][pair][tile].template add_product<T>(a, b[of_b / 2][of_b % 2]);
+        }
       }
   });
   with_epilogue(band.maps.finish, [&](auto finish) {
@@ -178,19 +184,19 @@ __global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
     write<1>(band, j, x, sorted);
 }
 
-// More rows of b, more buffers or more blocks were no faster on PWC-Net's and FlowNetC's searches.
+// More rows of b, more buffers or more blocks are no faster on PWC-Net's and FlowNetC's searches.
 // The latter waits on shared memory, with 12 warps that issue on 40% of cycles.
 struct Adjacent {
   static constexpr int kStep = 1, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 4;
-  static constexpr int kRun = 4, kChannels = 16, kBuffers = 3, kSkew = 8, kRowGap = 8;
+  static constexpr int kRun = 4, kChannels = 16, kBuffers = 3, kChannelGap = 8, kRowGap = 8;
 };
 struct ByParity {
   static constexpr int kStep = 2, kRowsOfB = 2, kWarpsPerRow = 2, kBlocks = 3;
-  static constexpr int kRun = 8, kChannels = 16, kBuffers = 2, kSkew = 16, kRowGap = 0;
+  static constexpr int kRun = 8, kChannels = 16, kBuffers = 2, kChannelGap = 16, kRowGap = 0;
 };
 
 template <class Layout>
-bool takes(const Call& call) {
+bool applies(const Call& call) {
   const DeviceLimits& limits = device_limits();
   return is_half(call.type()) && limits.architecture >= 80 &&
          limits.shared_bytes >= Band<__half, Layout>::kStagedBytes &&
@@ -207,8 +213,8 @@ void run(const Call& call) {
 
 }  // namespace
 
-const Kernel kCudaBandMma{"band_mma", run<Adjacent>, takes<Adjacent>, quads_workspace};
-const Kernel kCudaParityMma{"parity_mma", run<ByParity>, takes<ByParity>, [](const Call& call) {
+const Kernel kCudaBandMma{"band_mma", run<Adjacent>, applies<Adjacent>, quads_workspace};
+const Kernel kCudaParityMma{"parity_mma", run<ByParity>, applies<ByParity>, [](const Call& call) {
                               return is_half(call.type()) ? padded_bytes(call, ByParity::kRun) : 0;
                             }};
 

@@ -1,3 +1,10 @@
+// Correlation: its geometry and its plain kernel. Each pixel of the map a is compared with the
+// pixels of the map b at a grid of shifts, the search. The output, or volume, has a channel for
+// each group and shift.
+//
+// In all of this folder, u numbers the vertical shifts and v the horizontal ones. Two pixels "meet"
+// if some shift pairs them. A `sample_group` numbers the groups of all samples: sample * groups +
+// group.
 #pragma once
 
 #include "ops/common/epilogue.h"
@@ -15,8 +22,8 @@ struct ShiftedAxis : Axis {
 };
 
 struct Geometry {
-  int64_t slabs;  // the groups of all samples
-  int channels;   // per group
+  int64_t sample_groups;  // the groups of all samples
+  int channels;           // per group
   ShiftedAxis y, x;
   Metric metric;
   double scale;  // of the reduction
@@ -33,11 +40,12 @@ struct Geometry {
 
   HOST_DEVICE int64_t plane() const { return int64_t{y.input} * x.input; }
   HOST_DEVICE int64_t output_plane() const { return int64_t{y.output} * x.output; }
-  // Where the plane of the shifts (u, v) starts in a row-major output. With spare channels, the
-  // slab's number must fit 32 bits.
-  HOST_DEVICE int64_t output_offset(int64_t slab, int u, int v) const {
-    const int64_t skipped = spare_channels ? int64_t{unsigned(slab) / groups} * spare_channels : 0;
-    return ((slab * y.shifts + u) * x.shifts + v + skipped) * output_plane();
+  // Where the plane of the shifts (u, v) starts in a row-major output. With spare channels,
+  // `sample_group` must fit 32 bits.
+  HOST_DEVICE int64_t output_offset(int64_t sample_group, int u, int v) const {
+    const int64_t skipped =
+        spare_channels ? int64_t{unsigned(sample_group) / groups} * spare_channels : 0;
+    return ((sample_group * y.shifts + u) * x.shifts + v + skipped) * output_plane();
   }
   // The offset of a pixel in its plane, or -1 outside the map.
   HOST_DEVICE int64_t pixel(int64_t row, int64_t column) const {

@@ -1,4 +1,5 @@
-// One row of a against one zero-padded row of b, a vector of pixels under several shifts at a time.
+// Row-major correlation on the CPU, for calls of the Pointwise form. A task takes one row of a. It
+// multiplies that by one zero-padded row of b at a time, a vector of pixels under several shifts.
 #include "ops/common/simd.h"
 #include "ops/correlation/pointwise.h"
 
@@ -12,10 +13,10 @@ int margin_of(const ShiftedAxis& axis) {
   return std::max(std::abs(axis.first), std::abs(last));
 }
 
-void copy_rows(const Pointwise& shape, const float* map, int64_t slab, int y, int64_t line,
+void copy_rows(const Pointwise& shape, const float* map, int64_t sample_group, int y, int64_t line,
                float* to) {
   for (int c = 0; c < shape.channels; ++c, to += line) {
-    const float* from = map + shape.source_row(slab * shape.channels + c, y);
+    const float* from = map + shape.source_row(sample_group * shape.channels + c, y);
     if (shape.x.stride == 1)
       std::copy_n(from, shape.x.input, to);
     else
@@ -31,12 +32,13 @@ void run_rows(const Call& call, const Pointwise& shape, int64_t begin, int64_t e
   const Epilogue epilogue = shape.whole_epilogue();
   std::vector<float> a(shape.channels * line), b(shape.channels * line);
   for (int64_t task = begin; task < end; ++task) {
-    int64_t slab = task;
-    const int y = take(slab, shape.y.input);
-    copy_rows(shape, call.inputs[0].as<float>(), slab, y, line, a.data());
+    int64_t sample_group = task;
+    const int y = take(sample_group, shape.y.input);
+    copy_rows(shape, call.inputs[0].as<float>(), sample_group, y, line, a.data());
     for (int u = 0; u < shape.y.shifts; ++u) {
       const int row = y + shape.y.first + u * shape.y.step;
-      float* output = call.outputs[0].as<float>() + shape.output_offset(slab, u, 0) + y * width;
+      float* output =
+          call.outputs[0].as<float>() + shape.output_offset(sample_group, u, 0) + y * width;
       if (!within(row, shape.y.input)) {
         // Every shift meets zeros, which leave NaN where a is not finite.
         for (int x = 0; x < width; x += S::kLanes) {
@@ -48,7 +50,7 @@ void run_rows(const Call& call, const Pointwise& shape, int64_t begin, int64_t e
         }
         continue;
       }
-      copy_rows(shape, call.inputs[1].as<float>(), slab, row, line, &b[margin]);
+      copy_rows(shape, call.inputs[1].as<float>(), sample_group, row, line, &b[margin]);
       for (int first = 0; first < shape.x.shifts; first += kShifts)
         for (int x = 0; x < width; x += S::kLanes) {
           typename S::Vector sums[kShifts] = {};
@@ -70,9 +72,9 @@ void run_rows(const Call& call, const Pointwise& shape, int64_t begin, int64_t e
 void run(const Call& call) {
   const Pointwise shape = *Pointwise::of(call);
   const int64_t cost = int64_t{shape.x.input} * shape.channels * shape.y.shifts * shape.x.shifts;
-  simd_ranges(call, shape.slabs * shape.y.input, cost, [&]<class S>(S, int64_t begin, int64_t end) {
-    run_rows<S>(call, shape, begin, end);
-  });
+  simd_ranges(
+      call, shape.sample_groups * shape.y.input, cost,
+      [&]<class S>(S, int64_t begin, int64_t end) { run_rows<S>(call, shape, begin, end); });
   clear_channels_on_cpu(call, shape.volume_channels());
 }
 

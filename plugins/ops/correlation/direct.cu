@@ -10,7 +10,8 @@ namespace {
 constexpr int kShifts = 9;
 
 int64_t count_items(const Geometry& shape) {
-  return shape.slabs * shape.y.shifts * ceil_div(shape.x.shifts, kShifts) * shape.output_plane();
+  return shape.sample_groups * shape.y.shifts * ceil_div(shape.x.shifts, kShifts) *
+         shape.output_plane();
 }
 
 template <class T, Metric kMetric>
@@ -22,22 +23,22 @@ struct Direct : Geometry {
           vertical_shifts = y.shifts;
   int64_t count = count_items(*this);
 
-  __device__ void operator()(int slab) const {
-    const int out_x = take(slab, width), out_y = take(slab, height);
-    const int first_v = take(slab, runs) * kShifts, u = take(slab, vertical_shifts);
+  __device__ void operator()(int sample_group) const {
+    const int out_x = take(sample_group, width), out_y = take(sample_group, height);
+    const int first_v = take(sample_group, runs) * kShifts, u = take(sample_group, vertical_shifts);
     float sums[kShifts] = {};
     for (int i = 0; i < y.kernel; ++i)
       for (int j = 0; j < x.kernel; ++j)
-        add_tap(slab, out_y * y.stride - y.pad + i * y.dilation,
+        add_tap(sample_group, out_y * y.stride - y.pad + i * y.dilation,
                 out_x * x.stride - x.pad + j * x.dilation, u, first_v, sums);
     finish.scale_and_make_leaky(sums);
-    T* to = output + output_offset(slab, u, first_v) + out_y * x.output + out_x;
+    T* to = output + output_offset(sample_group, u, first_v) + out_y * x.output + out_x;
 #pragma unroll
     for (int v = 0; v < kShifts; ++v)
       if (first_v + v < x.shifts) *advanced(to, v, output_plane()) = T(sums[v]);
   }
 
-  __device__ __forceinline__ void add_tap(int slab, int row, int column, int u, int first_v,
+  __device__ __forceinline__ void add_tap(int sample_group, int row, int column, int u, int first_v,
                                           float (&sums)[kShifts]) const {
     const int b_row = row + y.first + u * y.step, b_column = column + x.first + first_v * x.step;
     const bool in_a = within(row, y.input) && within(column, x.input),
@@ -47,7 +48,7 @@ struct Direct : Geometry {
 #pragma unroll
     for (int v = 0; v < kShifts; ++v)
       in_b |= unsigned(has_b_row && within(b_column + v * x.step, x.input)) << v;
-    const int64_t start = int64_t{slab} * channels * plane();
+    const int64_t start = int64_t{sample_group} * channels * plane();
     const T *of_a = a + start + int64_t{row} * x.input + column,
             *of_b = b + start + int64_t{b_row} * x.input + b_column;
 #pragma unroll 2

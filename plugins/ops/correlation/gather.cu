@@ -1,8 +1,11 @@
-// The gradients of a search with many channels. For one row of each map they are a matrix product:
-// [channels x met pixels] by a band of weights, [met pixels x own pixels]. A block keeps 4 lattice
-// rows, and streams the rows that they met.
+// The gradients of a search with many channels, in either layout. For one row of each map they are
+// a matrix product: [channel, other pixel] by a band of weights, [other pixel, own pixel]. A block
+// keeps the sums of 4 lattice rows (see lattice.cuh), and streams the other map's rows that meet
+// them.
 //
-// Prefetching the weights into the L2 cache was up to a fifth slower.
+// This kernel takes groups of more than 8 channels under at least 3 vertical shifts, and in half
+// precision also stereo with at least 64. The weights are not prefetched into the L2 cache, which
+// is up to a fifth slower.
 #include "ops/common/tiles.cuh"
 #include "ops/correlation/gather.cuh"
 
@@ -13,9 +16,9 @@ namespace {
 constexpr int kRows = 4, kRun = kTileLines, kRuns = kGatherWidth / kRun;
 
 // The same address in shared memory, but one that the compiler has to keep. Left to itself, it
-// works each address out again at every use, which was most of a step's instructions.
+// works each address out again at every use, which is then most of a step's instructions.
 template <class T>
-__device__ __forceinline__ T* kept(T* shared) {
+__device__ __forceinline__ T* in_register(T* shared) {
   return static_cast<T*>(
       __cvta_shared_to_generic(__shfl_sync(kWholeWarp, shared_address(shared), lane_number())));
 }
@@ -24,11 +27,11 @@ template <class T, int kShiftsGiven>
 struct Tiling {
   static constexpr int kShifts = kShiftsGiven;
   // Staging a wide band costs more, so more channels share it.
-  static constexpr int kWarpChannels = kShifts == kNarrow ? 32 : 64;
-  static constexpr int kWarpsPerRun = kShifts == kNarrow ? 1 : 2;
+  static constexpr int kWarpChannels = kShifts == kNarrowSearch ? 32 : 64;
+  static constexpr int kWarpsPerRun = kShifts == kNarrowSearch ? 1 : 2;
   static constexpr int kChannels = kWarpsPerRun * kWarpChannels;
   static constexpr int kThreads = kWarpsPerRun * kRuns * kWarp;
-  static constexpr int kBlocks = kShifts == kNarrow ? 4 : 2;
+  static constexpr int kBlocks = kShifts == kNarrowSearch ? 4 : 2;
   static constexpr int kChunks = kChannels / kPerVector<T>;
   // The pixels that a run meets, and those that the block does.
   static constexpr int kDepth = round_up(kRun + kShifts - 1, sizeof(T) == 2 ? kProductDepth<T> : 4);
@@ -39,7 +42,7 @@ struct Tiling {
     T weights[kDepth][kRun], gap[32 / sizeof(T)];
   };
   struct Stage {
-    uint4 met[kSpan][kChunks + 1];
+    uint4 other[kSpan][kChunks + 1];
     struct {
       Band runs[kRuns];
       uint4 gap;
@@ -57,16 +60,16 @@ struct OnTensorCores {
   static constexpr int kChannelTiles = Tile::kWarpChannels / (2 * kTileLines);
   SumTile sums[kRows][kChannelTiles];
 
-  // `rows` has a bit for each row that met the staged one.
+  // `rows` has a bit for each own row that meets the staged one.
   __device__ __forceinline__ void add_stage(const typename Tile::Stage& stage, unsigned rows) {
 #pragma unroll
     for (int first = 0; first < Tile::kDepth; first += kProductDepth<T>) {
-      RowTile met[kChannelTiles];
+      RowTile other[kChannelTiles];
 #pragma unroll
       for (int tile = 0; tile < kChannelTiles; ++tile)
-        met[tile] = RowTile::load_by_depth([&](int half, int depth) {
-          return &stage.met[Tile::run() * kRun + first + depth]
-                           [Tile::first_channel() / kPerVector<T> + 2 * tile + half];
+        other[tile] = RowTile::load_by_depth([&](int half, int depth) {
+          return &stage.other[Tile::run() * kRun + first + depth]
+                             [Tile::first_channel() / kPerVector<T> + 2 * tile + half];
         });
 #pragma unroll
       for (int top = 0; top < kRows; top += 2) {
@@ -81,13 +84,13 @@ struct OnTensorCores {
           if (rows & 1 << row)
 #pragma unroll
             for (int tile = 0; tile < kChannelTiles; ++tile)
-              sums[row][tile].template add_product<T>(met[tile], weights[row - top]);
+              sums[row][tile].template add_product<T>(other[tile], weights[row - top]);
       }
     }
   }
 
   // Gives the total of the lane's sums, which is NaN if any of them is.
-  __device__ __forceinline__ float hand_over(typename Tile::Results& results, float scale) const {
+  __device__ __forceinline__ float store_sums(typename Tile::Results& results, float scale) const {
     float total = 0;
 #pragma unroll
     for (int row = 0; row < kRows; ++row)
@@ -105,7 +108,7 @@ struct OnTensorCores {
 };
 
 // A lane holds one row's run, in one or two vectors of channels. Adjacent lanes differ only in
-// their rows, so they share reads of the met pixels.
+// their rows, so they share reads of the other map's pixels.
 template <class T, class Tile>
 struct OnCudaCores {
   static constexpr int kVector = kPerVector<T>, kLanesPerRow = kWarp / kRows,
@@ -122,11 +125,11 @@ struct OnCudaCores {
     const auto& band = stage.rows[row()].runs[Tile::run()];
 #pragma unroll
     for (int depth = 0; depth < kRun + Tile::kShifts - 1; ++depth) {
-      float met[kVectors * kVector], weights[kRun];
+      float other[kVectors * kVector], weights[kRun];
 #pragma unroll
       for (int vector = 0; vector < kVectors; ++vector)
-        unpack<kVector, T>(stage.met[Tile::run() * kRun + depth][chunk(vector)],
-                           met + vector * kVector);
+        unpack<kVector, T>(stage.other[Tile::run() * kRun + depth][chunk(vector)],
+                           other + vector * kVector);
 #pragma unroll
       for (int i = 0; i < kRun; i += kVector)
         load_aligned<kVector>(&band.weights[depth][i], weights + i);
@@ -134,12 +137,12 @@ struct OnCudaCores {
       for (int i = 0; i < kRun; ++i)
 #pragma unroll
         for (int c = 0; c < kVectors * kVector; ++c)
-          if (within(depth - i, Tile::kShifts)) sums[i][c] += weights[i] * met[c];
+          if (within(depth - i, Tile::kShifts)) sums[i][c] += weights[i] * other[c];
     }
   }
 
   // Gives the total of the lane's sums, which is NaN if any of them is.
-  __device__ __forceinline__ float hand_over(typename Tile::Results& results, float scale) const {
+  __device__ __forceinline__ float store_sums(typename Tile::Results& results, float scale) const {
     float total = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
@@ -175,11 +178,11 @@ struct Gather {
   // Row r meets row j under the vertical shift j - r, and likewise for columns.
   __device__ int own_row(int r) const { return top + r * shape.y.step; }
   __device__ int own_column(int i) const { return left + i * shape.x.step; }
-  __device__ int met_row(int j) const { return own_row(j) + shape.y.first; }
-  __device__ int met_column(int j) const { return own_column(j) + shape.x.first; }
+  __device__ int other_row(int j) const { return own_row(j) + shape.y.first; }
+  __device__ int other_column(int j) const { return own_column(j) + shape.x.first; }
 
-  __device__ const T* met_pixel(int y, int x) const {
-    return call.met_pixel(sample, group, y, x) + first_channel;
+  __device__ const T* other_pixel(int y, int x) const {
+    return call.other_pixel(sample, group, y, x) + first_channel;
   }
 
   // A thread's part in moving one row's weights into their bands.
@@ -197,21 +200,22 @@ struct Gather {
     __device__ WeightCopier(const Gather& block, Stage& stage, int first_v)
         : first(
               block.call.first_weight(block.sample, block.group, block.own_row(row()), block.left)),
-          bands(kept(stage.rows[row()].runs[0].weights[0])) {
+          bands(in_register(stage.rows[row()].runs[0].weights[0])) {
       constexpr int kBandSize = sizeof(typename Tile::Band) / sizeof(T);
       const GatherCall<T>& call = block.call;
       const int to_row_start =
-          -(call.of_b ? block.met_column(0) : block.left) * int(call.grad.pixel_step);
+          -(call.of_b ? block.other_column(0) : block.left) * int(call.grad.pixel_step);
 #pragma unroll
       for (int copy = 0; copy < kCopies; ++copy) {
         const int item = copy * kPerRow + threadIdx.x % kPerRow;
-        const auto [i, v] = call.template place_of<Tile::kShifts>(item);
+        const auto [i, v] = call.template weight_index<Tile::kShifts>(item);
         const bool exists = item < kGatherWidth * Tile::kShifts &&
                             first_v + v < call.shape.x.shifts &&
                             block.own_column(i) < call.shape.x.input &&
-                            within(block.met_column(first_v + v + i), call.shape.x.input);
+                            within(block.other_column(first_v + v + i), call.shape.x.input);
         sources[copy] =
             exists ? i * call.weight_pixel_step + (first_v + v) * call.weight_v_step : to_row_start;
+        // In the band of the pixel's run, at weights[i % kRun + v][i % kRun].
         targets[copy] = exists ? i / kRun * kBandSize + (i % kRun + v) * kRun + i % kRun : -1;
       }
     }
@@ -233,7 +237,7 @@ struct Gather {
     }
   };
 
-  // A thread's part in copying the met pixels, one row after the other.
+  // A thread's part in copying the other map's pixels, one row after the other.
   struct PixelCopier {
     static constexpr int kAtOnce = Tile::kThreads / Tile::kChunks;
     const T* from;
@@ -244,13 +248,13 @@ struct Gather {
 
     __device__ PixelCopier(const Gather& block, Stage& stage, int j, int first_v) {
       const int chunk = threadIdx.x % Tile::kChunks;
-      from = block.met_pixel(block.met_row(j), block.met_column(first_v + first())) +
+      from = block.other_pixel(block.other_row(j), block.other_column(first_v + first())) +
              chunk * kPerVector<T>;
-      to = kept(&stage.met[first()][chunk]);
+      to = in_register(&stage.other[first()][chunk]);
       if (block.first_channel / kPerVector<T> + chunk >= block.call.chunks) return;
 #pragma unroll
       for (int ahead = 0; ahead < Tile::kSpan; ahead += kAtOnce)
-        inside |= within(block.met_column(first_v + first() + ahead), block.shape.x.input)
+        inside |= within(block.other_column(first_v + first() + ahead), block.shape.x.input)
                   << ahead / kAtOnce;
     }
 
@@ -260,21 +264,21 @@ struct Gather {
         if (ahead + kAtOnce <= Tile::kSpan || first() + ahead < Tile::kSpan)
           copy_or_clear(
               to + buffer * int(sizeof(Stage) / sizeof(uint4)) + ahead * (Tile::kChunks + 1),
-              advanced(from, ahead, call.met.pixel_step * call.shape.x.step),
+              advanced(from, ahead, call.other.pixel_step * call.shape.x.step),
               inside & 1 << ahead / kAtOnce);
-      from = advanced(from, 1, call.met.row_step * call.shape.y.step);
+      from = advanced(from, 1, call.other.row_step * call.shape.y.step);
     }
   };
 
   template <class Multiplier>
   __device__ __forceinline__ void multiply(Multiplier& multiplier, int first_v) const {
     int first = 0, end = shape.y.shifts + kRows - 1;
-    while (first < end && !within(met_row(first), shape.y.input)) ++first;
-    while (first < end && !within(met_row(end - 1), shape.y.input)) --end;
+    while (first < end && !within(other_row(first), shape.y.input)) ++first;
+    while (first < end && !within(other_row(end - 1), shape.y.input)) --end;
     // Under how many vertical shifts a row meets others.
     const auto shifts_of = [&](int r) { return own_row(r) < shape.y.input ? shape.y.shifts : 0; };
 
-    Stage* stages = kept(dynamic_shared<Stage>());
+    Stage* stages = in_register(dynamic_shared<Stage>());
     constexpr int kBandVectors = sizeof(Stage::rows) / sizeof(uint4);
 #pragma unroll 1
     for (int at = threadIdx.x; at < kBandVectors; at += Tile::kThreads)
@@ -316,9 +320,9 @@ struct Gather {
     }
   }
 
-  // The zeros around a band turn a pixel's NaN or infinity into NaN for others that never met it.
+  // The zeros around a band turn a pixel's NaN or infinity into NaN for others that never meet it.
   // So each NaN is computed again, by the formula.
-  __device__ void repair(typename Tile::Results& results) const {
+  __device__ void recompute_nans(typename Tile::Results& results) const {
 #pragma unroll 1
     for (int item = threadIdx.x; item < kRows * kGatherWidth * Tile::kChannels;
          item += Tile::kThreads) {
@@ -334,10 +338,10 @@ struct Gather {
       for (int u = 0; u < shape.y.shifts; ++u)
 #pragma unroll 1
         for (int v = 0; v < shape.x.shifts && sum == sum; ++v)
-          if (shape.pixel(met_row(r + u), met_column(i + v)) >= 0)
+          if (shape.pixel(other_row(r + u), other_column(i + v)) >= 0)
             sum +=
                 float(weights[int64_t{u} * call.weight_u_step + int64_t{v} * call.weight_v_step]) *
-                float(met_pixel(met_row(r + u), met_column(i + v))[channel]);
+                float(other_pixel(other_row(r + u), other_column(i + v))[channel]);
       result = T(sum * call.scale);
     }
     __syncthreads();
@@ -353,17 +357,18 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocks)
   for (int first_v = 0; first_v < call.shape.x.shifts; first_v += Tile::kShifts)
     block.multiply(multiplier, first_v);
   auto& results = *dynamic_shared<typename Tile::Results>();
-  const float total = multiplier.hand_over(results, call.scale);
-  if (__syncthreads_or(total != total)) block.repair(results);
+  const float total = multiplier.store_sums(results, call.scale);
+  if (__syncthreads_or(total != total)) block.recompute_nans(results);
   block.write(results);
 }
 
 // Wide tiles need more shared memory than Turing has. Narrow ones then take the shifts in turns.
 template <class T>
 int shifts_at_once(const Pointwise& shape) {
-  const bool is_wide = shape.x.shifts > kNarrow && shape.channels > Tiling<T, kNarrow>::kChannels &&
-                       Tiling<T, kWide>::kSharedBytes <= device_limits().shared_bytes;
-  return is_wide ? kWide : kNarrow;
+  const bool is_wide = shape.x.shifts > kNarrowSearch &&
+                       shape.channels > Tiling<T, kNarrowSearch>::kChannels &&
+                       Tiling<T, kWideSearch>::kSharedBytes <= device_limits().shared_bytes;
+  return is_wide ? kWideSearch : kNarrowSearch;
 }
 
 template <bool kTensorCores>
@@ -381,14 +386,15 @@ void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     const GatherCall<T> gathered(call, kRows);
     const Pointwise& shape = gathered.shape;
-    with_constant<kNarrow, kWide>(shifts_at_once<T>(shape), [&]<int kShifts>(Constant<kShifts>) {
-      using Tile = Tiling<T, kShifts>;
-      const int channel_blocks = ceil_div(shape.channels, Tile::kChannels);
-      const int64_t blocks =
-          shape.slabs * channel_blocks * gathered.across.count() * gathered.down.count();
-      launch(gather<T, Tile>, call, {blocks, Tile::kThreads, Tile::kSharedBytes}, gathered,
-             {channel_blocks, shape.groups});
-    });
+    with_constant<kNarrowSearch, kWideSearch>(
+        shifts_at_once<T>(shape), [&]<int kShifts>(Constant<kShifts>) {
+          using Tile = Tiling<T, kShifts>;
+          const int channel_blocks = ceil_div(shape.channels, Tile::kChannels);
+          const int64_t blocks = shape.sample_groups * channel_blocks * gathered.across.count() *
+                                 gathered.down.count();
+          launch(gather<T, Tile>, call, {blocks, Tile::kThreads, Tile::kSharedBytes}, gathered,
+                 {channel_blocks, shape.groups});
+        });
   });
 }
 

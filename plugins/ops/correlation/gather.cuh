@@ -1,7 +1,8 @@
-// What the gradients' tuned kernels share. A pixel's gradient is a weighted sum of the other map's
-// pixels that it met, and the weights are the output's gradient. The kernels read the met pixels in
-// vectors of channels, from a packed copy if need be. They move weights and results one at a time,
-// so those may have either layout and any alignment.
+// What the gradients' tuned kernels share. The "own" map is the one whose gradient is wanted. The
+// gradient of an own pixel is a weighted sum of the other map's pixels that it meets, and the
+// weights are the output's gradient. The kernels read the other map in vectors of channels, from a
+// packed copy if need be. They move weights and results one at a time, so those may have either
+// layout and any alignment.
 #pragma once
 
 #include "ops/correlation/gradients.h"
@@ -13,7 +14,7 @@ namespace trt_plugins::correlation {
 constexpr int kGatherWidth = kWarp;
 
 // Which weight, of a patch of kGatherWidth pixels by kShifts, a thread moves.
-struct WeightPlace {
+struct WeightIndex {
   int pixel, shift;
 };
 
@@ -21,8 +22,8 @@ template <class T>
 struct GatherCall {
   Pointwise shape;
   bool of_b;
-  // Both of its maps are the other one.
-  PixelMaps<T> met;
+  // Both its `a` and its `b` are the other map.
+  PixelMaps<T> other;
   Map<const T> grad;
   Map<T> result;
   int chunks;
@@ -35,7 +36,7 @@ struct GatherCall {
   GatherCall(const Call& call, int rows)
       : shape(own_search(call, *lattice_shape(call))),
         of_b(is_of_b(call)),
-        met(maps_of_whole_vectors<T>(call, shape, call.inputs[!of_b], call.inputs[!of_b])),
+        other(maps_of_whole_vectors<T>(call, shape, call.inputs[!of_b], call.inputs[!of_b])),
         grad(call.inputs[2]),
         result(call.outputs[0]),
         chunks(chunks_of(call)),
@@ -53,21 +54,22 @@ struct GatherCall {
       clear_padding(call);
   }
 
-  // A pixel's weight under the first shifts. The output's pixel is a's: our own, or the met one.
+  // A pixel's weight under the first shifts. The output's pixel is a's: the own pixel, or the other
+  // one.
   __device__ const T* first_weight(int sample, int group, int y, int x) const {
     const int64_t row = of_b ? y + shape.y.first : y, column = of_b ? x + shape.x.first : x;
     return &grad(sample, group * shape.y.shifts * shape.x.shifts, row * shape.x.input + column);
   }
 
-  __device__ const T* met_pixel(int sample, int group, int y, int x) const {
-    return met.a + sample * met.sample_step + int64_t{y} * met.row_step +
-           int64_t{x} * met.pixel_step + group * met.group_step;
+  __device__ const T* other_pixel(int sample, int group, int y, int x) const {
+    return other.a + sample * other.sample_step + int64_t{y} * other.row_step +
+           int64_t{x} * other.pixel_step + group * other.group_step;
   }
 
   // Adjacent items are adjacent in memory: pixels, or with channels last, the shifts of one of the
   // output's pixels.
   template <int kShifts>
-  __device__ WeightPlace place_of(unsigned item) const {
+  __device__ WeightIndex weight_index(unsigned item) const {
     if (!grad.channels_last) return {int(item % kGatherWidth), int(item / kGatherWidth)};
     const unsigned shift = item % kShifts, pixel = item / kShifts - (of_b ? shift : 0);
     return {int(pixel % kGatherWidth), int(shift)};

@@ -1,6 +1,7 @@
 // Row-major gradients straight from global memory, for a horizontal step of 1 or -1. A thread holds
-// 4 pixels of 8 channels, and slides over the pixels that they met, a quad at a time. That suits
-// stereo, and maps too small to fill the GPU with tiles.
+// 4 pixels of 8 channels, and slides over the pixels of the other map that they meet, a quad at a
+// time. It is chosen for stereo, groups of up to 8 channels, and maps too small to fill the GPU
+// with tiles.
 #include "ops/correlation/branchless.cuh"
 #include "ops/correlation/gradients.h"
 #include "ops/correlation/quads.cuh"
@@ -39,7 +40,7 @@ struct QuadGather {
   const QuadMaps& maps;
   const T* grad;
   bool of_b;
-  int64_t slab;
+  int64_t sample_group;
   int x, y, first_channel;
 
   __device__ QuadGather(const QuadMaps& of_call, const T* of_output, bool is_b)
@@ -48,7 +49,7 @@ struct QuadGather {
     x = take(rest, maps.pitch / kQuad) * kQuad;
     y = take(rest, maps.y.input);
     first_channel = take(rest, ceil_div(maps.channels, kChannels)) * kChannels;
-    slab = rest;
+    sample_group = rest;
   }
 
   // Those of 4 pixels from `column` on, at any address. Those outside the row are 0.
@@ -86,38 +87,38 @@ struct QuadGather {
   __device__ __forceinline__ void add_row(int u, int row, float (&sums)[kChannels][kQuad]) const {
     const int width = maps.x.input, plane = maps.pitched_plane(),
               channels = maps.channels - first_channel;
-    int met = x + maps.x.first - maps.lead * kStep;
+    int other = x + maps.x.first - maps.extra_shifts * kStep;
     const T* line = static_cast<const T*>(of_b ? maps.a : maps.b) +
-                    (slab * maps.channels + first_channel) * plane + row * maps.pitch;
-    const auto load_met = [&](int column, Quad<T>(&quads)[kChannels]) {
+                    (sample_group * maps.channels + first_channel) * plane + row * maps.pitch;
+    const auto load_other = [&](int column, Quad<T>(&quads)[kChannels]) {
       const int present = within(column, maps.pitch) ? channels : 0;
       const T* from = line + column;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c, from = advanced(from, 1, plane))
         quads[c] = load_if(c < present, reinterpret_cast<const Quad<T>*>(from));
     };
-    // The output's pixel is a's: our own, or the one that we met.
-    const T* from =
-        grad + maps.output_offset(slab, u, -maps.lead) + (of_b ? row * width + met : y * width + x);
+    // The output's pixel is a's: our own, or the one that it meets.
+    const T* from = grad + maps.output_offset(sample_group, u, -maps.extra_shifts) +
+                    (of_b ? row * width + other : y * width + x);
     const int shift_step = maps.plane() + (of_b ? kStep : 0);
 
     Quad<T> near[kChannels], far[kChannels];
-    load_met(met, near);
+    load_other(other, near);
 #pragma unroll 1
-    for (int first_v = -maps.lead; first_v < maps.x.shifts;
-         first_v += kQuad, met += kStep * kQuad) {
+    for (int first_v = -maps.extra_shifts; first_v < maps.x.shifts;
+         first_v += kQuad, other += kStep * kQuad) {
       // Adjacent threads take turns with the shifts.
       const int ahead = kPrefetched + threadIdx.x % kQuad;
-      if (first_v + ahead < maps.x.shifts && within(met + ahead * kStep, width))
+      if (first_v + ahead < maps.x.shifts && within(other + ahead * kStep, width))
         prefetch(advanced(from, ahead, shift_step));
-      load_met(met + kStep * kQuad, far);
+      load_other(other + kStep * kQuad, far);
       float weights[kQuad][kQuad];
       unsigned shifts = 0;
 #pragma unroll
       for (int v = 0; v < kQuad; ++v, from = advanced(from, 1, shift_step)) {
         const bool has_shift = within(first_v + v, maps.x.shifts);
         shifts |= has_shift << v;
-        load_weights(from, of_b ? met + v * kStep : x, has_shift ? width : 0, weights[v]);
+        load_weights(from, of_b ? other + v * kStep : x, has_shift ? width : 0, weights[v]);
       }
       // The first call has no tests left.
       if (shifts == kAllShifts)
@@ -130,8 +131,8 @@ struct QuadGather {
   }
 
   __device__ __forceinline__ void write(float (&sums)[kChannels][kQuad]) const {
-    T* to = static_cast<T*>(maps.output) + (slab * maps.channels + first_channel) * maps.plane() +
-            y * maps.x.input + x;
+    T* to = static_cast<T*>(maps.output) +
+            (sample_group * maps.channels + first_channel) * maps.plane() + y * maps.x.input + x;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c, to += maps.plane()) {
 #pragma unroll
@@ -145,7 +146,7 @@ template <class T, int kStep>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     gather_quads(const __grid_constant__ QuadMaps maps, const T* grad, bool of_b) {
   const QuadGather<T, kStep> quad(maps, grad, of_b);
-  const bool exists = quad.slab < maps.slabs;
+  const bool exists = quad.sample_group < maps.sample_groups;
   float sums[kChannels][kQuad] = {};
   for (int u = threadIdx.y; exists && u < maps.y.shifts; u += blockDim.y)
     if (const int row = quad.y + maps.y.first + u * maps.y.step; within(row, maps.y.input))
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
 }
 
 int64_t count_items(const Pointwise& shape) {
-  return shape.slabs * ceil_div(shape.channels, kChannels) * shape.y.input *
+  return shape.sample_groups * ceil_div(shape.channels, kChannels) * shape.y.input *
          ceil_div(shape.x.input, kQuad);
 }
 

@@ -1,6 +1,8 @@
 // The gradients of any pointwise search, and above all of group-wise stereo volumes, whose groups
 // have too few channels for a matrix product. A slice is 8 channels of a group. A warp takes 32
 // lattice pixels of 4 slices, and a lane a run of 4 pixels of one.
+//
+// This kernel serves both layouts, and takes what gather.cu and gather_quads.cu do not.
 #include "ops/correlation/gather.cuh"
 
 namespace trt_plugins::correlation {
@@ -52,7 +54,7 @@ struct SliceGather {
     return {group, first_channel};
   }
   __device__ int own_column(int i) const { return left + i * shape.x.step; }
-  __device__ int met_column(int j) const { return own_column(j) + shape.x.first; }
+  __device__ int other_column(int j) const { return own_column(j) + shape.x.first; }
 
   __device__ __forceinline__ void stage_weights(Scratch<T>& scratch, int u, int first_v) const {
     using Bits = Word<sizeof(T)>;
@@ -63,15 +65,16 @@ struct SliceGather {
           reinterpret_cast<const Bits*>(call.first_weight(sample, slice(at).group, y, left)) +
           (int64_t{u} * call.weight_u_step + int64_t{first_v} * call.weight_v_step);
     // A lane's weights lie along a line: from shift to shift, or from pixel to pixel.
-    const auto [first_i, own_v] = call.template place_of<kShifts>(lane());
+    const auto [first_i, own_v] = call.template weight_index<kShifts>(lane());
     const int i_step = call.grad.channels_last ? kWarp / kShifts : 0,
               v_step = !call.grad.channels_last;
-    // Bits for the pixels, and the met pixels that exist.
+    // Bits for the pixels, and the other map's pixels, that exist.
     const unsigned pixels = __ballot_sync(kWholeWarp, own_column(lane()) < shape.x.input);
-    const auto met_bits = [&](int first) -> uint64_t {
-      return __ballot_sync(kWholeWarp, within(met_column(first_v + first + lane()), shape.x.input));
+    const auto other_bits = [&](int first) -> uint64_t {
+      return __ballot_sync(kWholeWarp,
+                           within(other_column(first_v + first + lane()), shape.x.input));
     };
-    const uint64_t met = met_bits(0) | met_bits(kWarp) << kWarp;
+    const uint64_t other = other_bits(0) | other_bits(kWarp) << kWarp;
     __syncwarp();
     // All at once needs too many registers.
     constexpr int kAtOnce = kShifts / 2;
@@ -83,7 +86,7 @@ struct SliceGather {
       for (int turn = 0; turn < kAtOnce; ++turn) {
         const int i = (first_i + (first_turn + turn) * i_step) & (kGatherWidth - 1),
                   v = own_v + (first_turn + turn) * v_step;
-        const bool exists = first_v + v < shape.x.shifts && (pixels >> i & met >> (i + v) & 1);
+        const bool exists = first_v + v < shape.x.shifts && (pixels >> i & other >> (i + v) & 1);
         const int offset = i * call.weight_pixel_step + v * call.weight_v_step;
         targets[turn] = reinterpret_cast<Bits*>(&scratch.weights[0].by_shift[v][i]);
 #pragma unroll
@@ -99,14 +102,14 @@ struct SliceGather {
     __syncwarp();
   }
 
-  __device__ __forceinline__ void add_shifts(const Scratch<T>& scratch, int met_row, int first_v,
+  __device__ __forceinline__ void add_shifts(const Scratch<T>& scratch, int other_row, int first_v,
                                              float (&sums)[kRun][kChannels]) const {
     constexpr int kVector = kPerVector<T>, kVectors = kChannels / kVector;
     // How many pixels are loaded ahead of their use.
     constexpr int kAhead = 8 / kVectors;
     const auto [group, first_channel] = slice(own_slice());
-    const int column = met_column(first_v + first_pixel());
-    const T* from = call.met_pixel(sample, group, met_row, column) + first_channel;
+    const int column = other_column(first_v + first_pixel());
+    const T* from = call.other_pixel(sample, group, other_row, column) + first_channel;
     uint4 ahead[kAhead][kVectors];
     float window[kRun][kChannels];
     // Called for one pixel after the other.
@@ -117,7 +120,7 @@ struct SliceGather {
       if constexpr (kVectors == 2)
         ahead[j % kAhead][1] =
             load_if<1>(inside && first_channel + kVector < shape.channels, pixel);
-      from = advanced(from, 1, call.met.pixel_step * shape.x.step);
+      from = advanced(from, 1, call.other.pixel_step * shape.x.step);
     };
     const auto move_window_to = [&](int j) {
 #pragma unroll
@@ -176,12 +179,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
   float sums[kRun][kChannels] = {};
 #pragma unroll 1
   for (int u = 0; u < shape.y.shifts; ++u) {
-    const int met_row = gather.y + shape.y.first + u * shape.y.step;
-    if (!within(met_row, shape.y.input)) continue;
+    const int other_row = gather.y + shape.y.first + u * shape.y.step;
+    if (!within(other_row, shape.y.input)) continue;
 #pragma unroll 1
     for (int first_v = 0; first_v < shape.x.shifts; first_v += kShifts) {
       gather.stage_weights(scratch, u, first_v);
-      gather.add_shifts(scratch, met_row, first_v, sums);
+      gather.add_shifts(scratch, other_row, first_v, sums);
     }
   }
   gather.write(scratch, sums);

@@ -1,3 +1,4 @@
+// The plain kernels of both gradients, and what the tuned ones need to serve either.
 #pragma once
 
 #include "ops/correlation/pointwise.h"
@@ -27,7 +28,7 @@ struct Gradient : Geometry {
         other(call.inputs[!kOfB]),
         grad(call.inputs[2]),
         result(call.outputs[0]),
-        count(slabs * plane() * ceil_div(channels, kChannels)) {}
+        count(sample_groups * plane() * ceil_div(channels, kChannels)) {}
 
   HOST_DEVICE void operator()(int64_t sample) const {
     const int64_t column = take(sample, x.input), row = take(sample, y.input);
@@ -58,17 +59,17 @@ struct Gradient : Geometry {
   HOST_DEVICE void add(Sum<T> incoming, const Cell& start, int64_t other_pixel, int taken,
                        Sum<T>* sums) const {
     const int64_t step = other.channel_step;
-    const T* met = &other(start.sample, start.channel, other_pixel < 0 ? 0 : other_pixel);
+    const T* of_other = &other(start.sample, start.channel, other_pixel < 0 ? 0 : other_pixel);
     if (metric == Metric::Product) {
       if (other_pixel < 0) return;
       for (int c = 0; c < kChannels; ++c)
-        if (c < taken) sums[c] += incoming * widen(met[c * step]);
+        if (c < taken) sums[c] += incoming * widen(of_other[c * step]);
       return;
     }
     for (int c = 0; c < kChannels; ++c) {
       if (c >= taken) continue;
       const Sum<T> difference =
-          widen((&own[start])[c * step]) - (other_pixel < 0 ? 0 : widen(met[c * step]));
+          widen((&own[start])[c * step]) - (other_pixel < 0 ? 0 : widen(of_other[c * step]));
       sums[c] += difference > 0 ? incoming : difference < 0 ? -incoming : 0;
     }
   }

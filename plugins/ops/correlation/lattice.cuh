@@ -9,7 +9,7 @@
 namespace trt_plugins::correlation {
 
 // The horizontal shifts that the tiled kernels take at once: PWC-Net's search, and FlowNetC's.
-constexpr int kNarrow = 9, kWide = 21;
+constexpr int kNarrowSearch = 9, kWideSearch = 21;
 
 // An axis cut into pieces of `length` lattice pixels.
 struct Pieces {
@@ -33,7 +33,7 @@ struct Pieces {
   }
 };
 
-// Between samples, between pixels and rows of the thinned maps, and between groups.
+// Between samples, between pixels and rows of the subsampled maps, and between groups.
 struct PixelSteps {
   int64_t sample_step;
   int pixel_step, row_step, group_step;
@@ -69,8 +69,8 @@ inline int chunks_of(const Call& call) {
   return ceil_div(int64_t{call.geometry<Geometry>().channels} * size_of(call.type()), 16);
 }
 
-// A packed map is a channels-last copy of a thinned map, of either layout. Zeros fill each group up
-// to whole vectors. A forward call may pack both maps, and a gradient one of them.
+// A packed map is a channels-last copy of a subsampled map, of either layout. Zeros fill each group
+// up to whole vectors. A forward call may pack both maps, and a gradient one of them.
 size_t packing_workspace(const Call& call);
 bool has_room_to_pack(const Call& call);
 PixelMaps<void> pack_maps(const Call& call, const Pointwise& shape, const Tensor& a,
@@ -95,7 +95,7 @@ __device__ __forceinline__ uint4 load_elements(const T* from, int valid, int ste
   return bits_as<uint4>(elements);
 }
 
-// Where a pixel's 4 chunks lie in a staged row that tensor cores read. They trade places, so that 8
+// Where a pixel's 4 chunks lie in a staged row that tensor cores read. They are permuted, so that 8
 // adjacent pixels lie in different banks. Gaps would do that too, but make copies twice as slow.
 constexpr HOST_DEVICE int place_for_tiles(unsigned column, int chunk) {
   return column * 4 + (chunk ^ column / 2 % 4);

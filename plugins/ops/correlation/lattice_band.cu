@@ -2,16 +2,16 @@
 // different vertical shifts. So a block takes 4 rows of each, and computes the band of horizontal
 // shifts for all 16 pairs.
 //
-// Tiles of a under 7 vertical shifts, as in lattice_tile.cu, took 82 and 282 µs on FlowNetC's
-// search in float16 and float32 (H200). They read more of b for each result, and skip fewer of the
-// rows that leave the map.
+// This kernel takes searches of at least 3 vertical and more than 9 horizontal shifts, such as
+// FlowNetC's. Tiles as in lattice_tile.cu are slower there: they read more of b for each result,
+// and skip fewer of the rows that leave the map. lattice.cuh says what a lattice is.
 #include "ops/common/tiles.cuh"
 #include "ops/correlation/lattice.cuh"
 
 namespace trt_plugins::correlation {
 namespace {
 
-constexpr int kRows = 4, kWidth = 32, kWidthOfB = kWidth + kWide - 1;
+constexpr int kRows = 4, kWidth = 32, kWidthOfB = kWidth + kWideSearch - 1;
 constexpr int kThreads = kRows * kWarp;
 
 // A stage holds the rows of b, then those of a. A multiplier says how it wants them:
@@ -23,16 +23,16 @@ constexpr int kStageSize = kRows * (Multiplier::kPitchOfB + Multiplier::kPitchOf
 
 // The sums of one pixel of a. They take the place of the stages.
 struct PixelSums {
-  float by_row_of_b[kRows][kWide], gap[3];
+  float by_row_of_b[kRows][kWideSearch], gap[3];
 };
 using BlockSums = PixelSums[kRows][kWidth];
 
 // A warp multiplies 8 pixels of each row of a by all pixels of b that any of them meets.
 struct OnTensorCores {
-  // With 8 chunks only 2 blocks fit, and that was 6% slower.
+  // With 8 chunks only 2 blocks fit, which is 6% slower.
   static constexpr int kBlocks = 3, kBuffers = 3, kChunks = 4;
   static constexpr int kPitchOfB = kWidthOfB * kChunks, kPitchOfA = kWidth * kChunks;
-  static constexpr int kTiles = ceil_div(kTileLines + kWide - 1, kTileLines);
+  static constexpr int kTiles = ceil_div(kTileLines + kWideSearch - 1, kTileLines);
   SumTile sums[kRows / 2][kRows][kTiles];
 
   static __device__ int place(int column, int chunk) { return place_for_tiles(column, chunk); }
@@ -69,11 +69,11 @@ struct OnTensorCores {
     }
   }
 
-  __device__ __forceinline__ void hand_over(BlockSums& block) const {
+  __device__ __forceinline__ void store_sums(BlockSums& block) const {
 #pragma unroll
     for (int cell = 0; cell < 2 * kTiles; ++cell) {
       const int tile = cell / 2, v = tile * kTileLines + SumTile::column(cell % 2) - own_line();
-      if (!within(v, kWide)) continue;
+      if (!within(v, kWideSearch)) continue;
 #pragma unroll
       for (int row = 0; row < kRows; ++row)
 #pragma unroll
@@ -88,13 +88,13 @@ struct OnTensorCores {
 // rows of a, so they share reads of b. Two warps share the channels, which makes blocks short, so
 // that they fill the GPU evenly.
 //
-// On FlowNetC's search, stages of 4 chunks were a tenth slower, and starting the longest blocks
-// first gained nothing.
+// On FlowNetC's search, stages of 4 chunks are a tenth slower, and starting the longest blocks
+// first gains nothing.
 struct OnCudaCores {
   static constexpr int kBlocks = 2, kBuffers = 2, kChunks = 8, kRun = 4;
   static constexpr int kPitchOfB = kWidthOfB * kChunks + kWidthOfB / kRun,
                        kPitchOfA = kWidth * kChunks + kWidth / kRun + 2;
-  float sums[2][kRun][kWide] = {};
+  float sums[2][kRun][kWideSearch] = {};
 
   // A gap after each run puts the runs in different banks.
   static __device__ int place(unsigned column, int chunk) {
@@ -103,7 +103,11 @@ struct OnCudaCores {
   static __device__ int share() { return threadIdx.x / kWarp % 2; }
   static __device__ int top() { return threadIdx.x % 2 * 2; }
   static __device__ int left() { return threadIdx.x / 2 % (kWidth / kRun) * kRun; }
-  static __device__ int row_of_b() { return threadIdx.x / (2 * kWarp) * 2 + lane_number() / 16; }
+  // Each pair of warps has two rows of b, one for each half of a warp.
+  static __device__ int row_of_b() {
+    const unsigned warp_pair = threadIdx.x / (2 * kWarp);
+    return warp_pair * 2 + lane_number() / (kWarp / 2);
+  }
 
   template <class T>
   __device__ __forceinline__ void add_stage(const uint4* stage, unsigned rows_of_b) {
@@ -114,12 +118,13 @@ struct OnCudaCores {
     for (int chunk = share(); chunk < kChunks; chunk += 2) {
       float a[2][kRun][kPerVector<T>];
 #pragma unroll
-      for (int i = 0; i < 2 * kRun; ++i)
-        unpack<kPerVector<T>, T>(
-            of_a[i / kRun * kPitchOfA + place(left(), chunk) + place(i % kRun, 0)],
-            a[i / kRun][i % kRun]);
+      for (int i = 0; i < 2 * kRun; ++i) {
+        const int row = i / kRun, pixel = i % kRun;
+        unpack<kPerVector<T>, T>(of_a[row * kPitchOfA + place(left(), chunk) + place(pixel, 0)],
+                                 a[row][pixel]);
+      }
 #pragma unroll
-      for (int j = 0; j < kRun + kWide - 1; ++j) {
+      for (int j = 0; j < kRun + kWideSearch - 1; ++j) {
         const uint4 b = of_b[place(left(), chunk) + place(j, 0)];
         add_pixel_products<T>(a[0], b, j, sums[0]);
         add_pixel_products<T>(a[1], b, j, sums[1]);
@@ -127,14 +132,15 @@ struct OnCudaCores {
     }
   }
 
-  __device__ __forceinline__ void hand_over(BlockSums& block) const {
+  __device__ __forceinline__ void store_sums(BlockSums& block) const {
     const auto for_each_sum = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < 2 * kRun; ++i)
 #pragma unroll
-        for (int v = 0; v < kWide; ++v)
-          visit(block[top() + i / kRun][left() + i % kRun].by_row_of_b[row_of_b()][v],
-                sums[i / kRun][i % kRun][v]);
+        for (int v = 0; v < kWideSearch; ++v) {
+          const int row = i / kRun, pixel = i % kRun;
+          visit(block[top() + row][left() + pixel].by_row_of_b[row_of_b()][v], sums[row][pixel][v]);
+        }
     };
     if (share() == 0) for_each_sum([](float& total, float sum) { total = sum; });
     __syncthreads();
@@ -148,7 +154,7 @@ struct BandGrid {
 
   explicit BandGrid(const Pointwise& shape)
       : vertical_chunks(ceil_div(shape.y.shifts + kRows - 1, kRows)),
-        horizontal_chunks(ceil_div(shape.x.shifts, kWide)),
+        horizontal_chunks(ceil_div(shape.x.shifts, kWideSearch)),
         groups(shape.groups),
         across(shape.x, kWidth),
         down(shape.y, kRows) {}
@@ -178,7 +184,7 @@ struct LatticeBand {
   __device__ explicit LatticeBand(const BandCall<T>& of_call)
       : call(of_call), shape(call.shape), sample(blockIdx.x) {
     first_u = take(sample, call.grid.vertical_chunks) * kRows;
-    first_v = take(sample, call.grid.horizontal_chunks) * kWide;
+    first_v = take(sample, call.grid.horizontal_chunks) * kWideSearch;
     group = take(sample, call.grid.groups);
     left = call.grid.across.take_first_pixel(sample);
     top = call.grid.down.take_first_pixel(sample);
@@ -253,8 +259,8 @@ struct LatticeBand {
     const unsigned columns = __ballot_sync(kWholeWarp, a_column(lane) < shape.x.input);
     const int step = call.output.pixel_step * shape.x.step;
 #pragma unroll 1
-    for (int item = lane; item < kRows * kWide; item += kWarp) {
-      const int of_b = item / kWide, v = item % kWide, u = first_u + of_b - row;
+    for (int item = lane; item < kRows * kWideSearch; item += kWarp) {
+      const int of_b = item / kWideSearch, v = item % kWideSearch, u = first_u + of_b - row;
       if (!within(u, shape.y.shifts) || first_v + v >= shape.x.shifts) continue;
       T* to = &call.output(sample, (group * shape.y.shifts + u) * shape.x.shifts + first_v + v,
                            a_row(row) * shape.x.input + left);
@@ -279,7 +285,7 @@ __global__ void __launch_bounds__(kThreads, Multiplier::kBlocks)
   BlockSums& block = *dynamic_shared<BlockSums>();
   Multiplier multiplier;
   band.multiply(multiplier);
-  multiplier.hand_over(block);
+  multiplier.store_sums(block);
   __syncthreads();
   band.write(block);
 }
@@ -295,8 +301,8 @@ bool applies(const Call& call) {
   return shape && is_half(call.type()) == kTensorCores &&
          kSharedBytes<Multiplier> <= device_limits().shared_bytes &&
          (!kTensorCores || device_limits().architecture >= 80) && shape->y.shifts >= 3 &&
-         shape->x.shifts > kNarrow && has_room_to_pack(call) &&
-         shape->slabs * BandGrid(*shape).blocks_per_group() < kMaxTunedOffset;
+         shape->x.shifts > kNarrowSearch && has_room_to_pack(call) &&
+         shape->sample_groups * BandGrid(*shape).blocks_per_group() < kMaxTunedOffset;
 }
 
 void run(const Call& call) {
@@ -305,7 +311,7 @@ void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     using Multiplier = std::conditional_t<sizeof(T) == 2, OnTensorCores, OnCudaCores>;
     launch(correlate<T, Multiplier>, call,
-           {shape.slabs * grid.blocks_per_group(), kThreads, kSharedBytes<Multiplier>},
+           {shape.sample_groups * grid.blocks_per_group(), kThreads, kSharedBytes<Multiplier>},
            {shape, maps_of_whole_vectors<T>(call, shape, call.inputs[0], call.inputs[1]), grid,
             chunks_of(call), shape.whole_epilogue(), Map<T>(call.outputs[0])});
   });

@@ -8,7 +8,7 @@
 namespace trt_plugins::correlation {
 
 inline int64_t count_runs(const Pointwise& shape, int length, int shifts) {
-  return shape.slabs * shape.y.input * Pieces(shape.x, length).count() * shape.y.shifts *
+  return shape.sample_groups * shape.y.input * Pieces(shape.x, length).count() * shape.y.shifts *
          ceil_div(shape.x.shifts, shifts);
 }
 

@@ -1,13 +1,16 @@
-// Any channels-last search, in runs of 4 pixels under 9 shifts. That suits stereo with
-// large groups, where no row of b is met twice, and maps too small to fill the GPU with tiles.
+// Any channels-last search on CUDA cores, straight from global memory. Eight lanes share the
+// channels of a run of 4 pixels under 9 shifts.
+//
+// This kernel is listed twice: first for maps too small to fill the GPU with tiles, and again after
+// the tiled kernels. There it takes stereo with large groups, where no row of b is used twice.
 #include "ops/correlation/lattice_runs.cuh"
 
 namespace trt_plugins::correlation {
 namespace {
 
-constexpr int kThreads = 128, kRun = 4, kShifts = kNarrow, kSpan = kRun + kShifts - 1;
+constexpr int kThreads = 128, kRun = 4, kShifts = kNarrowSearch, kSpan = kRun + kShifts - 1;
 
-// So many lanes share a group's channels. With 16, it was no faster on small maps.
+// So many lanes share a group's channels. 16 are no faster, even on small maps.
 constexpr int kLanes = 2 * kRun;
 
 template <class T, bool kWholeVectors>
@@ -74,14 +77,14 @@ bool applies(const Call& call) {
 }
 
 // Whether tiles would leave so much of the GPU idle that they lose. For such a map, tensor cores
-// were no faster than this kernel.
+// are no faster than this kernel.
 bool applies_to_small_map(const Call& call) {
   const auto& shape = call.geometry<Geometry>();
   const double most_pixels = (is_half(call.type()) ? 24 : 96) * device_limits().multiprocessors;
   const double searches =
-      std::max(1.0, double(shape.y.shifts) * shape.x.shifts / (kNarrow * kNarrow));
-  return shape.y.shifts >= 3 && searches * shape.slabs * shape.output_plane() <= most_pixels &&
-         applies(call);
+      std::max(1.0, double(shape.y.shifts) * shape.x.shifts / (kNarrowSearch * kNarrowSearch));
+  return shape.y.shifts >= 3 &&
+         searches * shape.sample_groups * shape.output_plane() <= most_pixels && applies(call);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Any channels-last search in half precision, straight from global memory. A warp multiplies 16
-// pixels of a row of a by a stretch of one row of b, and keeps a diagonal band of that. It suits
-// stereo with large groups, where no row of b is met twice.
+// pixels of a row of a by a part of one row of b, and keeps a diagonal band of that. It suits
+// stereo with large groups, where no row of b is used twice, and takes what the tiled kernels and
+// lattice_sliding.cu do not.
 #include "ops/common/tiles.cuh"
 #include "ops/correlation/lattice_runs.cuh"
 

@@ -1,6 +1,8 @@
 // Group-wise stereo volumes with channels last. A group has so few channels that a lane, or a few
 // of them, can hold 8 pixels of b. They slide that window along a row, and write 8 shifts per
 // pixel.
+//
+// This kernel takes groups of up to 16 channels, where the tiled kernels do not apply.
 #include "ops/correlation/lattice_runs.cuh"
 
 namespace trt_plugins::correlation {
@@ -40,9 +42,9 @@ struct VectorWriter {
   }
 };
 
-// For any other, a warp trades results so that adjacent lanes write adjacent ones.
+// For any other, a warp exchanges results so that adjacent lanes write adjacent ones.
 template <class T>
-struct TradingWriter {
+struct ExchangingWriter {
   static constexpr int kAhead = 4;
   T* to;
   int sharing_lanes;
@@ -51,7 +53,7 @@ struct TradingWriter {
 
   static __device__ int lanes(int given) { return given; }
 
-  __device__ TradingWriter(const RunCall<T>& call, const Run<T>& run, int lanes)
+  __device__ ExchangingWriter(const RunCall<T>& call, const Run<T>& run, int lanes)
       : to(run.output_pixel(call, run.x) + run.channel), sharing_lanes(lanes) {
     const int lane = threadIdx.x % kWarp, v = lane % kShifts;
     const int valid = run.exists ? call.shape.x.shifts - run.first_v : 0;
@@ -149,7 +151,7 @@ bool applies(const Call& call) {
 int length_of(const Pointwise& shape, int lanes, Type type) {
   // Filling the window, and waiting for the first loads, costs as much as so many pixels.
   constexpr int kStartCost = 8;
-  // Beyond these lengths it was slower.
+  // Longer runs are slower.
   const int longest = is_half(type) ? 80 : 32;
   const int width = ceil_div(shape.x.input, std::abs(shape.x.step));
   const int64_t blocks = ceil_div(count_runs(shape, width, kShifts) * lanes, kThreads);
@@ -163,7 +165,7 @@ void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
     // The lanes of 8 channels, as in GwcNet. IGEV's 12 take twice as many.
     constexpr int kUsual = 8 / kPerVector<T>;
-    auto kernel = slide<T, TradingWriter<T>>;
+    auto kernel = slide<T, ExchangingWriter<T>>;
     if (shape.x.shifts % kShifts == 0 && output.pitch() % kShifts == 0 && output.aligned(16) &&
         shape.epilogue.slope == 1)
       with_constant<kUsual, 2 * kUsual>(

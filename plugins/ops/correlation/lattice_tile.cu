@@ -1,4 +1,6 @@
-// The two ways to multiply a LatticeTile: on tensor cores, and on CUDA cores.
+// The two ways to multiply a LatticeTile (lattice_tile.cuh): on tensor cores for the half types,
+// and on CUDA cores for any. They take channels-last searches of 3 to 9 horizontal and at least 3
+// vertical shifts, such as PWC-Net's.
 #include "ops/common/tiles.cuh"
 #include "ops/correlation/lattice_tile.cuh"
 
@@ -17,7 +19,7 @@ struct OnTensorCores {
   template <class T, class Tile>
   static __device__ __forceinline__ void multiply(const Tile& tile) {
     // The rows that the warp's pair meets. In each, its 8 pixels meet two tiles.
-    constexpr int kRowsOfB = kNarrow + 1;
+    constexpr int kRowsOfB = kNarrowSearch + 1;
     const int warp = threadIdx.x / kWarp, top = warp / 2 * 2, left = warp % 2 * kTileLines;
     SumTile sums[kRowsOfB][2];
     tile.for_each_stage([&](const uint4* stage, int chunks) {
@@ -53,7 +55,7 @@ struct OnTensorCores {
           const int in_first = SumTile::column(which) - own_line();
           const int v = in_first >= 0 ? in_first : in_first + kTileLines;
 #pragma unroll
-          for (int u = 0; u < kNarrow; ++u) {
+          for (int u = 0; u < kNarrowSearch; ++u) {
             const float first = sums[u + half][0].at(half, which),
                         second = sums[u + half][1].at(half, which);
             const T value = T(finish(in_first >= 0 ? first : second));
@@ -61,12 +63,12 @@ struct OnTensorCores {
           }
         }
         // Under the last, it meets the second tile's diagonal.
-        if (horizontal == kNarrow && own_line() / 2 == place_in_line())
+        if (horizontal == kNarrowSearch && own_line() / 2 == place_in_line())
 #pragma unroll
-          for (int u = 0; u < kNarrow; ++u) {
+          for (int u = 0; u < kNarrowSearch; ++u) {
             const SumTile& second = sums[u + half][1];
             const T value = T(finish(own_line() % 2 ? second.at(half, 1) : second.at(half, 0)));
-            if (u < vertical) results[u * kNarrow + kTileLines] = value;
+            if (u < vertical) results[u * kNarrowSearch + kTileLines] = value;
           }
       }
     });
@@ -77,7 +79,7 @@ struct OnTensorCores {
 // adjacent rows, under shifts that meet the same row of b, so that they share their reads of it.
 struct OnCudaCores {
   static constexpr int kRows = 8;
-  static constexpr int kChunks = 2, kThreads = kNarrow * kWarp;
+  static constexpr int kChunks = 2, kThreads = kNarrowSearch * kWarp;
   static constexpr int resident_blocks(int element_bytes) { return element_bytes == 4 ? 3 : 2; }
   // In chunks, a pixel has an odd pitch, a row's is 4 more than a multiple of 8, and every second
   // row starts one later. Then neither 8 pixels of a row nor 8 of a column share a bank.
@@ -90,11 +92,11 @@ struct OnCudaCores {
   static __device__ __forceinline__ void multiply(const Tile& tile) {
     constexpr int kRun = kRows * kTileWidth / kWarp;
     const int row = lane_number() % kRows, left = lane_number() / kRows * kRun;
-    const int u = (threadIdx.x / kWarp + row % 2 * (kNarrow - 1)) % kNarrow;
+    const int u = (threadIdx.x / kWarp + row % 2 * (kNarrowSearch - 1)) % kNarrowSearch;
     const bool is_wanted = u < tile.vertical_shifts();
     const bool has_work =
         is_wanted && tile.a_row(row) < tile.call.shape.y.input && tile.has_b_row(row + u);
-    float sums[kRun][kNarrow] = {};
+    float sums[kRun][kNarrowSearch] = {};
     tile.for_each_stage([&](const uint4* stage, int chunks) {
 #pragma unroll 1
       for (; has_work && chunks > 0; --chunks, ++stage) {
@@ -103,7 +105,7 @@ struct OnCudaCores {
         for (int i = 0; i < kRun; ++i)
           unpack<kPerVector<T>, T>(stage[Tile::place_in_a(row, left + i)], a[i]);
 #pragma unroll
-        for (int j = 0; j < kRun + kNarrow - 1; ++j)
+        for (int j = 0; j < kRun + kNarrowSearch - 1; ++j)
           add_pixel_products<T>(a, stage[Tile::place_in_b(row + u, left + j)], j, sums);
       }
     });
@@ -114,7 +116,7 @@ struct OnCudaCores {
       T* results = tile.results(row, left + i) + u * horizontal;
       tile.call.epilogue.scale_and_make_leaky(sums[i]);
 #pragma unroll
-      for (int v = 0; v < kNarrow; ++v)
+      for (int v = 0; v < kNarrowSearch; ++v)
         if (v < horizontal) results[v] = T(sums[i][v]);
     }
   }
@@ -140,12 +142,12 @@ TileLaunch plan_tiles(const Call& call, const Pointwise& shape) {
             pitch = call.outputs[0].pitch();
   const size_t staged_bytes =
       std::min(kBuffers, ceil_div(chunks, S::kChunks)) * S::kStageSize * sizeof(uint4);
-  const bool joined = shape.x.step == 1 && shape.groups == 1 && shape.y.shifts <= kNarrow;
+  const bool joined = shape.x.step == 1 && shape.groups == 1 && shape.y.shifts <= kNarrowSearch;
   const int segment =
-      joined ? kTileWidth * pitch : std::min(kNarrow, shape.y.shifts) * shape.x.shifts;
+      joined ? kTileWidth * pitch : std::min(kNarrowSearch, shape.y.shifts) * shape.x.shifts;
   // There is room for any misalignment, and an odd number spreads the segments over the banks.
   const int vectors = ceil_div(segment * element + 16 - element, 16) | 1;
-  const TileGrid tiles{ceil_div(shape.y.shifts, kNarrow),
+  const TileGrid tiles{ceil_div(shape.y.shifts, kNarrowSearch),
                        shape.groups,
                        Pieces(shape.x, kTileWidth),
                        Pieces(shape.y, S::kRows),
@@ -154,14 +156,15 @@ TileLaunch plan_tiles(const Call& call, const Pointwise& shape) {
                        vectors};
   const size_t result_bytes = S::kRows * (joined ? 1 : kTileWidth) * vectors * sizeof(uint4);
   return {tiles,
-          {shape.slabs * tiles.vertical_chunks.value * tiles.across.count() * tiles.down.count(),
+          {shape.sample_groups * tiles.vertical_chunks.value * tiles.across.count() *
+               tiles.down.count(),
            S::kThreads, std::max(staged_bytes, result_bytes)}};
 }
 
 template <class Shape>
 bool applies(const Call& call) {
   const auto shape = lattice_shape(call);
-  if (!shape || shape->y.shifts < 3 || shape->x.shifts < 3 || shape->x.shifts > kNarrow ||
+  if (!shape || shape->y.shifts < 3 || shape->x.shifts < 3 || shape->x.shifts > kNarrowSearch ||
       !has_room_to_pack(call))
     return false;
   if (std::is_same_v<Shape, OnTensorCores> &&

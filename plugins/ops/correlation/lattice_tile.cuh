@@ -18,7 +18,8 @@ constexpr int kTileWidth = 16, kBuffers = 2;
 template <class Shape>
 struct Staged : Shape {
   using Shape::kRows, Shape::place;
-  static constexpr int kWidthOfB = kTileWidth + kNarrow - 1, kRowsOfB = kRows + kNarrow - 1;
+  static constexpr int kWidthOfB = kTileWidth + kNarrowSearch - 1,
+                       kRowsOfB = kRows + kNarrowSearch - 1;
   // A stage holds the tile of b, then that of a.
   static constexpr int kStartOfA = place(kWidthOfB, kRowsOfB, 0, 0);
   static constexpr int kStageSize = kStartOfA + place(kTileWidth, kRows, 0, 0);
@@ -58,7 +59,7 @@ struct LatticeTile : Staged<Shape> {
   int sample, first_u, group, left, top;
 
   __device__ explicit LatticeTile(const TileCall<T>& of_call) : call(of_call), sample(blockIdx.x) {
-    first_u = take(sample, call.grid.vertical_chunks) * kNarrow;
+    first_u = take(sample, call.grid.vertical_chunks) * kNarrowSearch;
     group = take(sample, call.grid.groups);
     left = call.grid.across.take_first_pixel(sample);
     top = call.grid.down.take_first_pixel(sample);
@@ -68,7 +69,9 @@ struct LatticeTile : Staged<Shape> {
   __device__ int a_column(int column) const { return left + column * call.shape.x.step; }
   __device__ int b_row(int row) const { return a_row(first_u + row) + call.shape.y.first; }
   __device__ bool has_b_row(int row) const { return within(b_row(row), call.shape.y.input); }
-  __device__ int vertical_shifts() const { return min(kNarrow, call.shape.y.shifts - first_u); }
+  __device__ int vertical_shifts() const {
+    return min(kNarrowSearch, call.shape.y.shifts - first_u);
+  }
 
   // Calls consume(stage, chunks) for each run of channels, unless every row of b is outside the
   // map. A stage's further chunks are 0.

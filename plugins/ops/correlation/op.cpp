@@ -50,7 +50,7 @@ std::any geometry(const Call& call) {
                  .x = axis_of(attributes, 1),
                  .metric = attributes.choice<Metric>("metric"),
                  .groups = int(attributes.integer("group"))};
-  shape.slabs = a[0] * shape.groups;
+  shape.sample_groups = a[0] * shape.groups;
   shape.channels = a[1] / shape.groups;
   shape.y.input = a[2];
   shape.x.input = a[3];

@@ -34,8 +34,8 @@ struct Pack {
 double packed_bytes(const Call& call) {
   const auto& shape = call.geometry<Geometry>();
   const double maps = is_gradient(call) ? 1 : 2;
-  return maps * shape.slabs * std::min(shape.plane(), shape.output_plane()) * chunks_of(call) *
-         sizeof(uint4);
+  return maps * shape.sample_groups * std::min(shape.plane(), shape.output_plane()) *
+         chunks_of(call) * sizeof(uint4);
 }
 
 }  // namespace

@@ -6,9 +6,9 @@
 
 namespace trt_plugins::correlation {
 
-// The form that networks use, and that the tuned kernels take: one product per channel and pixel.
-// A stride is allowed if every shift is a multiple of it, since it then only thins out both maps.
-// Sizes and shifts are those of the thinned maps.
+// The form that networks use, and that the tuned kernels take: one product per channel and pixel. A
+// stride is allowed if every shift is a multiple of it, since it then only subsamples both maps.
+// Sizes and shifts are those of the subsampled maps.
 struct Pointwise : Geometry {
   int source_width;
   int64_t source_plane;
@@ -25,12 +25,12 @@ struct Pointwise : Geometry {
       axis->first /= axis->stride;
       axis->step /= axis->stride;
     }
-    const bool fits =
-        whole.plane() < kMaxTunedOffset / 2 / whole.channels && whole.slabs < kMaxTunedOffset;
+    const bool fits = whole.plane() < kMaxTunedOffset / 2 / whole.channels &&
+                      whole.sample_groups < kMaxTunedOffset;
     return whole.metric == Metric::Product && fits ? std::optional(shape) : std::nullopt;
   }
 
-  // The first element of a row of the thinned map. `plane` counts the channels of all samples.
+  // The first element of a row of the subsampled map. `plane` counts the channels of all samples.
   HOST_DEVICE int64_t source_row(int64_t plane, int row) const {
     return plane * source_plane + int64_t{row} * y.stride * source_width;
   }

@@ -8,9 +8,9 @@ namespace {
 int least_width(int run) { return run * 3 / 2; }
 
 // -1 if no number of steps back from the first shift reaches a multiple of 4.
-int lead_of(const ShiftedAxis& axis) {
-  for (int lead = 0; lead < kQuad; ++lead)
-    if ((axis.first - lead * axis.step) % kQuad == 0) return lead;
+int extra_shifts_of(const ShiftedAxis& axis) {
+  for (int extra_shifts = 0; extra_shifts < kQuad; ++extra_shifts)
+    if ((axis.first - extra_shifts * axis.step) % kQuad == 0) return extra_shifts;
   return -1;
 }
 
@@ -26,7 +26,7 @@ size_t bytes_of_copies(const Call& call, int run) {
 
 std::optional<Pointwise> quad_shape(const Call& call, int run) {
   const auto shape = Pointwise::of(call);
-  const bool fits = shape && shape->x.input >= least_width(run) && lead_of(shape->x) >= 0 &&
+  const bool fits = shape && shape->x.input >= least_width(run) && extra_shifts_of(shape->x) >= 0 &&
                     bytes_of_copies(call, run) <= call.workspace_limit();
   return fits ? shape : std::nullopt;
 }
@@ -38,7 +38,7 @@ size_t padded_bytes(const Call& call, int run) {
 QuadMaps prepare_quads(const Call& call, int run) {
   const Tensor &a = call.inputs[0], &b = call.inputs[1];
   const Pointwise shape = *quad_shape(call, run);
-  QuadMaps maps{shape,  round_up(shape.x.input, run), lead_of(shape.x),      a.data,
+  QuadMaps maps{shape,  round_up(shape.x.input, run), extra_shifts_of(shape.x), a.data,
                 b.data, call.outputs[0].data,         shape.whole_epilogue()};
   if (shape.spare_channels) clear_channels(call, shape.volume_channels());
   const int run_bytes = run * size_of(a.type);

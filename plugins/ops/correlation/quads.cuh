@@ -1,4 +1,4 @@
-// The tuned CUDA kernels read their maps in aligned quads of four pixels.
+// The tuned row-major kernels read their maps in quads, which are four adjacent, aligned pixels.
 #pragma once
 
 #include "ops/common/vector.cuh"
@@ -15,7 +15,7 @@ struct QuadMaps : Pointwise {
   // The width in memory. Pixels past the map's own width are 0.
   int pitch;
   // Kernels start this many shifts early along x, which makes their first shift a multiple of 4.
-  int lead;
+  int extra_shifts;
   const void *a, *b;
   void* output;
   Epilogue finish;

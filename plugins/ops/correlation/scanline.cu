@@ -1,6 +1,7 @@
-// Correlation straight from global memory: a thread holds 4 pixels under a run of horizontal
-// shifts. That suits stereo, where no row of b is met twice. It also suits maps too small to fill
-// the GPU with tiles. For those, and for large groups, several threads share each sum.
+// Row-major correlation with a horizontal step of 1 or -1, straight from global memory: a thread
+// holds 4 pixels under a run of horizontal shifts. That suits stereo, where no row of b is used
+// twice. It also suits maps too small to fill the GPU with tiles. For those, and for large groups,
+// several threads share each sum.
 #include "ops/correlation/quads.cuh"
 
 namespace trt_plugins::correlation {
@@ -17,15 +18,15 @@ struct Item {
   // Chunks advance by whole quads; only the last one keeps any shifts beyond that.
   static constexpr int kAdvance = kShifts / kQuad * kQuad, kSpan = kAdvance + kQuad;
   static HOST_DEVICE int chunks(const QuadMaps& maps) {
-    const int beyond_first = maps.x.shifts + maps.lead - kShifts;
+    const int beyond_first = maps.x.shifts + maps.extra_shifts - kShifts;
     return 1 + (beyond_first > 0 ? ceil_div(beyond_first, kAdvance) : 0);
   }
   static int64_t count(const QuadMaps& maps) {
-    return maps.slabs * maps.y.shifts * chunks(maps) * maps.y.input * (maps.pitch / kQuad);
+    return maps.sample_groups * maps.y.shifts * chunks(maps) * maps.y.input * (maps.pitch / kQuad);
   }
 
   const QuadMaps& maps;
-  int64_t slab;
+  int64_t sample_group;
   int x, y, u, first_v, end_v;
 
   __device__ Item(const QuadMaps& quad_maps, int64_t index) : maps(quad_maps) {
@@ -34,19 +35,19 @@ struct Item {
     y = take(rest, maps.y.input);
     const int chunk = take(rest, chunks(maps));
     u = maps.y.shifts == 1 ? 0 : take(rest, maps.y.shifts);
-    slab = rest;
-    first_v = chunk * kAdvance - maps.lead;
+    sample_group = rest;
+    first_v = chunk * kAdvance - maps.extra_shifts;
     end_v = chunk + 1 == chunks(maps) ? maps.x.shifts : first_v + kAdvance;
   }
 
-  __device__ bool exists() const { return slab < maps.slabs; }
+  __device__ bool exists() const { return sample_group < maps.sample_groups; }
 
   template <int kUnroll>
   __device__ void sum(int first_channel, int channel_step, float (&sums)[kShifts][kQuad]) const {
     const int row = y + maps.y.first + u * maps.y.step;
     if (!within(row, maps.y.input)) return;
     const int left = x + maps.x.first + first_v * kStep - (kStep < 0 ? kAdvance : 0);
-    const int64_t start = (slab * maps.channels + first_channel) * maps.pitched_plane();
+    const int64_t start = (sample_group * maps.channels + first_channel) * maps.pitched_plane();
     const T* a = static_cast<const T*>(maps.a) + start + y * maps.pitch + x;
     const T* b = static_cast<const T*>(maps.b) + start + row * maps.pitch + left;
     const int advance = channel_step * maps.pitched_plane();
@@ -64,8 +65,8 @@ struct Item {
   }
 
   __device__ T* output() const {
-    return static_cast<T*>(maps.output) + maps.output_offset(slab, u, first_v) + y * maps.x.input +
-           x;
+    return static_cast<T*>(maps.output) + maps.output_offset(sample_group, u, first_v) +
+           y * maps.x.input + x;
   }
 
   __device__ void store(T* first, int v, float (&sums)[kQuad]) const {
@@ -120,11 +121,11 @@ void launch_split(const Call& call, const QuadMaps& maps) {
 }
 
 // An item covers several outputs, so this keeps its number within 32 bits.
-bool has_narrow_items(const Call& call) { return call.outputs[0].count() < UINT32_MAX; }
+bool has_32_bit_items(const Call& call) { return call.outputs[0].count() < UINT32_MAX; }
 
 bool scanline_applies(const Call& call) {
   const auto shape = quad_shape(call);
-  return shape && std::abs(shape->x.step) == 1 && has_narrow_items(call);
+  return shape && std::abs(shape->x.step) == 1 && has_32_bit_items(call);
 }
 
 void run_scanline(const Call& call) {
@@ -143,9 +144,9 @@ void run_scanline(const Call& call) {
 
 bool split_applies(const Call& call) {
   const auto shape = quad_shape(call);
-  return shape && has_narrow_items(call) && shape->x.step == 1 &&
+  return shape && has_32_bit_items(call) && shape->x.step == 1 &&
          shape->channels >= 2 * kSmallSplit &&
-         shape->slabs * shape->plane() <= kSmallPixels * device_limits().multiprocessors;
+         shape->sample_groups * shape->plane() <= kSmallPixels * device_limits().multiprocessors;
 }
 
 void run_split(const Call& call) {

@@ -1,5 +1,8 @@
 // Group-wise stereo volumes have so few channels per group that a thread can hold them all, for 4
 // pixels of a and 8 of b. It slides that window through every disparity, a quad at a time.
+//
+// This kernel takes row-major searches along one row, with a step of -1 and groups of up to 8
+// channels.
 #include "ops/correlation/quads.cuh"
 
 namespace trt_plugins::correlation {
@@ -9,15 +12,15 @@ constexpr int kThreads = 128, kChannels = 8;
 
 // The row and the first pixel of a quad of the padded maps.
 struct Position {
-  int64_t slab;
+  int64_t sample_group;
   int y, x;
 
-  __device__ Position(const QuadMaps& maps, int64_t quad) : slab(quad) {
-    x = take(slab, maps.pitch / kQuad) * kQuad;
-    y = take(slab, maps.y.input);
+  __device__ Position(const QuadMaps& maps, int64_t quad) : sample_group(quad) {
+    x = take(sample_group, maps.pitch / kQuad) * kQuad;
+    y = take(sample_group, maps.y.input);
   }
   __device__ int64_t output_offset(const QuadMaps& maps) const {
-    return maps.output_offset(slab, 0, -maps.lead) + y * maps.x.input + x;
+    return maps.output_offset(sample_group, 0, -maps.extra_shifts) + y * maps.x.input + x;
   }
 };
 
@@ -30,7 +33,7 @@ struct AlignedWriter {
   __device__ explicit AlignedWriter(const QuadMaps& maps, const Position& own)
       : to(static_cast<T*>(maps.output) + own.output_offset(maps)),
         plane(maps.plane()),
-        exists(own.slab < maps.slabs) {}
+        exists(own.sample_group < maps.sample_groups) {}
 
   __device__ void write_next(Quad<T> quad, bool wanted) {
     if (exists && wanted) __stcs(reinterpret_cast<Quad<T>*>(to), quad);
@@ -38,16 +41,17 @@ struct AlignedWriter {
   }
 };
 
-// Where rows are not aligned, a warp trades pixels so that adjacent lanes write adjacent ones.
+// Where rows are not aligned, a warp exchanges pixels so that adjacent lanes write adjacent ones.
 template <class T>
-struct TradingWriter {
+struct ExchangingWriter {
   T* to[kQuad];
   int plane;
   bool exists[kQuad];
 
-  __device__ explicit TradingWriter(const QuadMaps& maps, const Position& own)
+  __device__ explicit ExchangingWriter(const QuadMaps& maps, const Position& own)
       : plane(maps.plane()) {
-    const int lane = threadIdx.x % kWarp, valid = own.slab < maps.slabs ? maps.x.input - own.x : 0;
+    const int lane = threadIdx.x % kWarp,
+              valid = own.sample_group < maps.sample_groups ? maps.x.input - own.x : 0;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       const int owner = (i * kWarp + lane) / kQuad;
@@ -80,10 +84,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
   using Quads = float[kChannels][kQuad];
   const Position own(maps, thread_index());
   const int plane = maps.pitched_plane();
-  const int64_t row = own.slab * maps.channels * plane + own.y * maps.pitch;
+  const int64_t row = own.sample_group * maps.channels * plane + own.y * maps.pitch;
   const auto load = [&](const void* map, int column, Packed& quads) {
     const T* from = static_cast<const T*>(map) + row + column;
-    const int channels = own.slab < maps.slabs && within(column, maps.pitch) ? maps.channels : 0;
+    const int channels =
+        own.sample_group < maps.sample_groups && within(column, maps.pitch) ? maps.channels : 0;
 #pragma unroll
     for (int c = 0; c < kChannels; ++c)
       quads[c] = c < channels ? __ldg(reinterpret_cast<const Quad<T>*>(advanced(from, c, plane)))
@@ -94,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     for (int c = 0; c < kChannels; ++c) unpack<kQuad, T>(quads[c], values[c]);
   };
 
-  int v = -maps.lead, column = own.x + maps.x.first + maps.lead;
+  int v = -maps.extra_shifts, column = own.x + maps.x.first + maps.extra_shifts;
   Packed of_a, first, next;
   load(maps.a, own.x, of_a);
   load(maps.b, column, first);
@@ -108,6 +113,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 3)
     float sums[kQuad][kQuad] = {};
 #pragma unroll
     for (int at = 0; at < kQuad * kQuad; ++at) {
+      // Pixel i meets pixel i - shift of b, which lies in the left quad if that is negative.
       const int shift = at / kQuad, i = at % kQuad;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c)
@@ -134,12 +140,12 @@ bool applies(const Call& call) {
 
 void run(const Call& call) {
   const QuadMaps maps = prepare_quads(call);
-  const int64_t items = maps.slabs * maps.y.input * (maps.pitch / kQuad);
+  const int64_t items = maps.sample_groups * maps.y.input * (maps.pitch / kQuad);
   with_feature_type(call, [&]<class T>(T) {
     const bool aligned = maps.pitch == maps.x.input && call.outputs[0].aligned(sizeof(Quad<T>));
     with_constant<0, 1>(maps.finish.slope != 1, [&]<int kLeaky>(Constant<kLeaky>) {
       launch(aligned ? slide_left<T, AlignedWriter<T>, kLeaky>
-                     : slide_left<T, TradingWriter<T>, kLeaky>,
+                     : slide_left<T, ExchangingWriter<T>, kLeaky>,
              call, {ceil_div(items, kThreads), kThreads}, maps);
     });
   });

@@ -2,6 +2,8 @@
 // a stride of 1. The dense volume lies in the workspace, and any other tuned kernel computes it.
 // For a gradient the order is reversed: spread that of the output over the dense volume, then
 // gather.
+//
+// Both kernels serve either layout. is_worthwhile() says when they are chosen.
 #include "ops/correlation/branchless.cuh"
 #include "ops/correlation/gradients.h"
 

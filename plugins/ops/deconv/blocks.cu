@@ -2,6 +2,10 @@
 // touches. That is one matrix product, [pixel, channel] x [channel, output x tap], of both operands
 // as they lie in memory. A lane holds adjacent pixels under both taps of the last axis, and so
 // writes 16 bytes at once.
+//
+// A block of threads takes 128 pixels by 128 columns, and a warp 32 by 64. This kernel takes
+// row-major calls on tensor cores, with no padding, a stride of 2 along the last axis, and rows of
+// whole vectors.
 #include "ops/convolution/activated.cuh"
 #include "ops/convolution/spans.cuh"
 #include "ops/deconv/deconv.h"
@@ -86,7 +90,7 @@ __device__ int output_offset(const Window& window, int index) {
 
 // Where a tile's results go. An offset is negative if there is no such output.
 template <class T>
-struct Targets {
+struct OutputOffsets {
   static constexpr int kPairs = kColumns / kPair, kRuns = kPixels / Span<T>::kRun;
   struct alignas(8) Pair {
     // Relative to the corner of its pixel's block.
@@ -139,18 +143,18 @@ struct WarpSums {
     }
   }
 
-  __device__ __forceinline__ void store(const Targets<T>& targets, const Epilogue& epilogue,
+  __device__ __forceinline__ void store(const OutputOffsets<T>& offsets, const Epilogue& epilogue,
                                         T* y) const {
 #pragma unroll
     for (int down = 0; down < kPixelSpans; ++down) {
       const int run = (first_pixel + down * kSpan + SpanSums<T>::first_row()) / kRun;
-      const int corner = targets.corners[run];
+      const int corner = offsets.corners[run];
 #pragma unroll
       for (int across = 0; across < kColumnSpans; ++across) {
         const int own_columns = first_column + across * kSpan + SpanSums<T>::first_column();
 #pragma unroll
         for (int column = 0; column < SpanSums<T>::kColumns; column += kPair) {
-          const auto pair = targets.pairs[(own_columns + column) / kPair];
+          const auto pair = offsets.pairs[(own_columns + column) / kPair];
           float values[kRun * kPair];
 #pragma unroll
           for (int pixel = 0; pixel < kRun; ++pixel)
@@ -169,7 +173,7 @@ struct WarpSums {
 template <class T>
 struct SharedMemory {
   Stage<T> stages[kBuffers];
-  Targets<T> targets;
+  OutputOffsets<T> offsets;
 };
 
 template <class T>
@@ -185,14 +189,14 @@ __global__ void __launch_bounds__(kThreads, 2)
       [&](int stage, int buffer) {
         copier.copy_next(shared.stages[buffer]);
         // While the first copies are under way.
-        if (stage == 0) shared.targets.fill(shape, tiling, tile, buffers);
+        if (stage == 0) shared.offsets.fill(shape, tiling, tile, buffers);
       },
       [&](int buffer) {
 #pragma unroll
         for (int channel = 0; channel < kStageChannels<T>; channel += kProductDepth<T>)
           sums.add_product(shared.stages[buffer][channel]);
       });
-  sums.store(shared.targets, shape.epilogue,
+  sums.store(shared.offsets, shape.epilogue,
              buffers.y + tile.sample_and_group * shape.out_channels * shape.window.outputs);
 }
 
@@ -202,12 +206,12 @@ bool applies(const Call& call) {
   const auto& shape = call.geometry<Convolution>();
   const Window& window = shape.window;
   const int vector = 16 / size_of(call.type());
-  const auto is_tiled = [](const Axis& axis) {
+  const auto has_disjoint_windows = [](const Axis& axis) {
     return axis.kernel == axis.stride && axis.dilation == 1 && axis.pad == 0 &&
            axis.output == int64_t{axis.input} * axis.stride;
   };
   const int64_t columns = shape.out_channels * window.taps;
-  return has_tensor_cores(call) && std::ranges::all_of(window.axes, is_tiled) &&
+  return has_tensor_cores(call) && std::ranges::all_of(window.axes, has_disjoint_windows) &&
          window.x().kernel == 2 && window.x().output % vector == 0 && window.inputs % vector == 0 &&
          columns % vector == 0 && columns > kWarpColumns / 2 &&
          shape.out_channels * window.outputs < kMaxTunedOffset && call.inputs[0].aligned(16) &&

@@ -1,6 +1,9 @@
 // Depthwise upsampling is bound by its stores. A thread computes a few rows of one 16-byte vector
 // of outputs from inputs that it loads itself; with the geometry fixed, every index is a constant.
 // That makes it twice as fast as depthwise_tiles.cu, but only on rows of whole vectors.
+//
+// This kernel takes two-dimensional row-major calls with one of the geometries that with_square()
+// lists.
 #include "ops/convolution/activated.cuh"
 #include "ops/deconv/deconv.h"
 
@@ -46,7 +49,7 @@ template <class T, class S>
 __global__ void __launch_bounds__(kThreads)
     upsample(Axis along_y, Axis along_x, Items items, Epilogue epilogue,
              ConvolutionBuffers<T> buffers) {
-  constexpr int kColumns = kPerVector<T>, kUnder = kColumns / S::kStride,
+  constexpr int kColumns = kPerVector<T>, kInputsUnder = kColumns / S::kStride,
                 kTaps = S::kKernel * S::kKernel;
   if (thread_index() >= items.count) return;
   int sample = thread_index();
@@ -60,12 +63,13 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int y = 0; y < S::inputs(kRows); ++y, from += along_x.input) {
     const bool has_row = within(first_y + y, along_y.input);
-    using Under = Word<kUnder * sizeof(T)>;
-    const Under under = has_row ? __ldg(reinterpret_cast<const Under*>(from - S::kFirst)) : Under{};
-    memcpy(loaded[y] - S::kFirst, &under, sizeof under);
+    using InputWord = Word<kInputsUnder * sizeof(T)>;
+    const InputWord input_word =
+        has_row ? __ldg(reinterpret_cast<const InputWord*>(from - S::kFirst)) : InputWord{};
+    memcpy(loaded[y] - S::kFirst, &input_word, sizeof input_word);
 #pragma unroll
     for (int x = 0; x < S::inputs(kColumns); ++x)
-      if (!within(x + S::kFirst, kUnder))
+      if (!within(x + S::kFirst, kInputsUnder))
         loaded[y][x] = has_row && within(first_x + x, along_x.input) ? __ldg(from + x) : T(0.0f);
   }
   float weights[kTaps];

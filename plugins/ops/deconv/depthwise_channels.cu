@@ -1,6 +1,8 @@
 // Channels-last depthwise upsampling with any kernel, stride and dilation, on up to three axes. A
 // thread takes a run of channels in a few outputs of a row that share their weights. Each one's
 // inputs are its neighbour's, moved by one step.
+//
+// This kernel takes the depthwise calls that depthwise_walk.cu does not, up to 36 taps per output.
 #include "ops/common/transposed.h"
 #include "ops/deconv/depthwise_channels.cuh"
 

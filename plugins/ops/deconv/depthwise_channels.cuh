@@ -27,7 +27,8 @@ inline bool is_usual_depthwise(const Call& call) {
   const auto is_usual = [](const Axis& axis) {
     return axis.pad >= 0 && axis.stride <= axis.output;
   };
-  return is_depthwise(shape) && has_small_volumes(call) && Volume(shape.window.axes).is_modest() &&
+  return is_depthwise(shape) && has_32_bit_volumes(call) &&
+         Volume(shape.window.axes).fits_32_bits() &&
          std::ranges::all_of(shape.window.axes, is_usual) &&
          call.inputs[1].count() < kMaxTunedOffset;
 }

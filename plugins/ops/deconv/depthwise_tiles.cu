@@ -2,6 +2,9 @@
 // inputs of a tile. A thread sums a few outputs of a row that share their weights, so
 // that each next tap needs just one more input. The sums pass through shared memory, and so leave
 // in whole vectors whatever the width.
+//
+// This kernel takes the depthwise calls that depthwise.cu does not, if a tile fits in shared
+// memory.
 #include "ops/common/pipeline.cuh"
 #include "ops/convolution/activated.cuh"
 #include "ops/deconv/depthwise_tiles_plan.cuh"
@@ -39,13 +42,13 @@ __device__ __forceinline__ void store_spaced(const float (&values)[kOutputs], fl
 
 template <int kFirst, bool kDilated>
 struct Tile : OutputTile<kFirst> {
-  using Place = OutputTile<kFirst>;
-  using Place::first_input, Place::first_reach, Place::first_plane, Place::planes, Place::columns;
+  using Base = OutputTile<kFirst>;
+  using Base::first_input, Base::first_reach, Base::first_plane, Base::planes, Base::columns;
   // Rows of a volume are short, so a warp stores to many, and their sums would share banks.
   static constexpr bool kHasGaps = kMaxAxes - kFirst > 2;
   const Plan& plan;
 
-  __device__ explicit Tile(const Plan& plan) : Place(plan), plan(plan) {}
+  __device__ explicit Tile(const Plan& plan) : Base(plan), plan(plan) {}
 
   // With zeros around the map.
   template <class T>
@@ -200,12 +203,12 @@ __global__ void __launch_bounds__(kThreads)
 bool applies(const Call& call) {
   const auto& shape = call.geometry<Convolution>();
   const Window& window = shape.window;
-  const auto is_modest = [](const Axis& axis) {
+  const auto fits_32_bits = [](const Axis& axis) {
     return (1.0 * axis.kernel + kOutputs * axis.stride) * axis.dilation + std::abs(axis.pad) <
            kMaxTunedOffset / 4;
   };
   if (shape.in_channels != 1 || shape.out_channels != 1 ||
-      !std::ranges::all_of(window.axes, is_modest) ||
+      !std::ranges::all_of(window.axes, fits_32_bits) ||
       std::max({window.inputs, window.outputs, call.inputs[1].count(),
                 int64_t{shape.batch} * shape.groups}) >= kMaxTunedOffset)
     return false;

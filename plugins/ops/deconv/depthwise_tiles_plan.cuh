@@ -7,8 +7,8 @@
 namespace trt_plugins::deconv::depthwise_tiles {
 
 constexpr int kThreads = 128;
-// An item is this many outputs of one row that share their weights. An odd number spreads the
-// lanes over the banks. With 9, finding the item cost as much as its sums.
+// An item is this many outputs of one row that share their weights. An odd number spreads the lanes
+// over the banks. With as few as 9, locating an item costs as much as its sums.
 constexpr int kOutputs = 17;
 constexpr int kMostItems = 2 * kThreads;
 // A thread stages this many adjacent inputs at a time.

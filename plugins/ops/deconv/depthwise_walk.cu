@@ -1,6 +1,9 @@
 // Channels-last depthwise upsampling in which an output has at most 2 x 2 taps, as in bilinear
 // upsampling by any factor. A thread keeps the weights of a run of channels and of one phase, and
 // walks down a column of the output.
+//
+// This kernel is the first choice for two-dimensional depthwise calls without dilation whose kernel
+// is one to two strides long. A walk is the outputs that one thread computes.
 #include "ops/deconv/depthwise_channels.cuh"
 
 namespace trt_plugins::deconv {
@@ -10,8 +13,8 @@ constexpr int kThreads = 128, kRowsAhead = 4;
 // Starting a walk costs about as much as this many outputs.
 constexpr int kStartCost = 4;
 // Lanes read weights that lie far apart, so long walks start sooner if the weights pass through
-// shared memory. Short ones do not. Shorter walks, plain stores and prefetching later rows gained
-// under 2%, or lost.
+// shared memory. Short ones do not. Shorter walks, plain stores and prefetching later rows each
+// gain under 2%, or lose.
 constexpr int kMostStagedWeights = 16 * kThreads, kLeastStagedLength = 32;
 
 constexpr int blocks_per_multiprocessor(int channels) {
@@ -91,7 +94,7 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
   const int phase = take(sample, walks.stride_y), column = take(sample, walks.columns);
   // Single channels of padding are cleared afterwards, which saves a test in every step.
   const bool is_idle = is_spare || (kCount == 1 && channel >= walks.channels);
-  const int real = kCount == 1 ? 1 : walks.channels - channel;
+  const int real_channels = kCount == 1 ? 1 : walks.channels - channel;
   const int top = take(sample, walks.down) * walks.length * along_y.stride + phase;
   const FirstTap first_x(along_x, walks.stride_x, column), first_y(along_y, walks.stride_y, top);
   const bool has_second_x = first_x.tap + along_x.stride < along_x.kernel;
@@ -138,11 +141,12 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
     const int source = min(channel + c, walks.channels - 1);
 #pragma unroll
     for (int at = 0; at < 4; ++at) {
+      const int i = at / 2, j = at % 2;
       // A tap that does not exist takes the first one's weights, and adds nothing.
-      const int tap_y = first_y.tap + (at / 2 && has_second_y ? along_y.stride : 0);
-      const int tap_x = first_x.tap + (at % 2 && has_second_x ? along_x.stride : 0);
+      const int tap_y = first_y.tap + (i && has_second_y ? along_y.stride : 0);
+      const int tap_x = first_x.tap + (j && has_second_x ? along_x.stride : 0);
       const unsigned offset = (source * along_y.kernel + tap_y) * along_x.kernel + tap_x;
-      weights[at / 2][at % 2][c] = float(all_weights[offset]);
+      weights[i][j][c] = float(all_weights[offset]);
     }
   }
 
@@ -171,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, kHasAmpere ? blocks_per_multiprocess
       load(ahead[at]);
       add_taps(0, sums);
       const auto results = pack_activated<T>(sums, walks.epilogue);
-      if (output < end) store_channels<kCount>(to, results, real);
+      if (output < end) store_channels<kCount>(to, results, real_channels);
       to = advanced(to, 1, along_y.stride * along_x.output * walks.pitch);
       output += along_y.stride;
     }

@@ -1,4 +1,8 @@
-// The row-major kernel of few_outputs_plan.cuh. Pixels and weights stream through shared memory.
+// The row-major kernel of few_outputs_plan.cuh. A block takes a tile of 256 pixels, and streams
+// them and the weights through shared memory. A warp multiplies a few runs of 16 pixels.
+//
+// This kernel takes calls that can_tile() allows. Rows that are not whole vectors are first copied
+// to the workspace, with padding.
 #include "ops/common/padded_rows.cuh"
 #include "ops/deconv/few_outputs_product.cuh"
 
@@ -12,16 +16,16 @@ constexpr int kStagedPixels = 384;
 // Tiles start at whole vectors of every type.
 constexpr int kAlignment = 8;
 
-// Slices per stage, runs per warp, stages, and blocks per multiprocessor. Five shallow blocks spill
-// registers, and a third shallow stage made half precision a quarter slower.
-struct Shallow {
+// Slices per stage, runs per warp, stages, and blocks per multiprocessor. With few channels, a
+// fifth block spills registers, and a third stage makes half precision a quarter slower.
+struct FewChannels {
   static constexpr int kSlices = 1, kRuns = 4, kBuffers = 2, kBlocks = 4;
 };
-struct Deep {
+struct ManyChannels {
   static constexpr int kSlices = 2, kRuns = 2, kBuffers = 3, kBlocks = 2;
 };
-// Inputs of this many slices count as deep.
-constexpr int kDeepSlices = 16;
+// ManyChannels is chosen from this many slices on.
+constexpr int kManySlices = 16;
 
 template <class Tuning>
 constexpr int kThreadsOf = kPixels / (Tuning::kRuns * kRunPixels) * kWarp;
@@ -36,11 +40,11 @@ struct Stage {
   // Float32 pixels are read in pairs, so a run's tiles hold its even and its odd ones.
   static constexpr bool kInterleaved = std::is_same_v<T, float>;
 
-  __device__ __forceinline__ Run<1> load_run(int slice, int place) const {
+  __device__ __forceinline__ Run<1> load_run(int slice, int tile_pixel) const {
     const auto* channels = pixels + slice * kProductDepth<T>;
     if constexpr (kInterleaved) {
       const auto pair_in = [&](int chunk) {
-        const T* run = channels[chunk * kLanesPerLine + place_in_line()] + place;
+        const T* run = channels[chunk * kLanesPerLine + place_in_line()] + tile_pixel;
         return reinterpret_cast<const uint2*>(run)[own_line()];
       };
       const uint2 first = pair_in(0), second = pair_in(1);
@@ -48,7 +52,7 @@ struct Stage {
     } else {
       const int channel = lane_number() % kProductDepth<T>, side = lane_number() / kProductDepth<T>;
       unsigned words[4];
-      load_matrices<true>(channels[channel] + place + side * kTileLines, words);
+      load_matrices<true>(channels[channel] + tile_pixel + side * kTileLines, words);
       return bits_as<Run<1>>(words);
     }
   }
@@ -73,17 +77,17 @@ __global__ void __launch_bounds__(kThreadsOf<Tuning>, Tuning::kBlocks)
   // Three threads in four copy the same vector of a few channels. The others copy the weights.
   constexpr int kCopiers = kThreads * 3 / 4, kVectors = kStagedPixels / kPerVector<T>,
                 kCopiedChannels = Staged::kChannels * kVectors / kCopiers;
-  const int place = threadIdx.x % kVectors * kPerVector<T>,
+  const int tile_pixel = threadIdx.x % kVectors * kPerVector<T>,
             channel = threadIdx.x / kVectors * kCopiedChannels;
-  const Pixel copied = plan.input_at(corner, place);
+  const Pixel copied = plan.input_at(corner, tile_pixel);
   const T* source = x + (int64_t{copied.sample} * plan.in_channels + channel) * plane +
                     copied.row * pitch + copied.x;
   const bool inside = within(copied.row, height) && copied.x < pitch &&
-                      place < kPixels + (plan.taps - 1) * plan.width();
+                      tile_pixel < kPixels + (plan.taps - 1) * plan.width();
   int channels_left = inside ? plan.in_channels - channel : 0;
   const auto fetch = [&](int stage, int buffer) {
     if (threadIdx.x < kCopiers) {
-      copy_async<16, kCopiedChannels, sizeof(T) == 2>(&stages[buffer].pixels[channel][place],
+      copy_async<16, kCopiedChannels, sizeof(T) == 2>(&stages[buffer].pixels[channel][tile_pixel],
                                                       source, channels_left, Staged::kPitch, plane);
       source = advanced(source, Staged::kChannels, plane);
       channels_left -= Staged::kChannels;
@@ -98,7 +102,7 @@ __global__ void __launch_bounds__(kThreadsOf<Tuning>, Tuning::kBlocks)
   };
 
   const float bias = buffers.bias_of(min(int(threadIdx.x), plan.out_channels - 1));
-  const int first_place = plan.first_place(Tuning::kRuns);
+  const int first_pixel = plan.first_pixel(Tuning::kRuns);
   WarpSums<T, Tuning::kRuns, kBands> sums;
   run_pipeline<Tuning::kBuffers>(ceil_div(plan.slices, kSlices), fetch, [&](int buffer) {
 #pragma unroll
@@ -107,7 +111,7 @@ __global__ void __launch_bounds__(kThreadsOf<Tuning>, Tuning::kBlocks)
       sums.template add_slices<1>(
           plan.taps,
           [&](int run) {
-            return stages[buffer].load_run(slice, first_place + (run << plan.run_step_bits));
+            return stages[buffer].load_run(slice, first_pixel + (run << plan.run_step_bits));
           },
           [&](int, int tap, int band) {
             const uint4 words = weights[(tap * kBands + band) * kWarp];
@@ -138,7 +142,7 @@ size_t workspace(const Call& call) {
 
 bool applies(const Call& call) {
   return can_tile(call) && padded_bytes(call) <= call.workspace_limit() &&
-         device_limits().shared_bytes >= kSharedBytes<__half, kMostBands, Shallow>;
+         device_limits().shared_bytes >= kSharedBytes<__half, kMostBands, FewChannels>;
 }
 
 template <class T, class Tuning>
@@ -173,11 +177,11 @@ void run_tuned(const Call& call) {
 
 void run(const Call& call) {
   with_feature_type(call, [&]<class T>(T) {
-    if (count_slices(call) >= kDeepSlices &&
-        device_limits().shared_bytes >= kSharedBytes<T, kMostBands, Deep>)
-      run_tuned<T, Deep>(call);
+    if (count_slices(call) >= kManySlices &&
+        device_limits().shared_bytes >= kSharedBytes<T, kMostBands, ManyChannels>)
+      run_tuned<T, ManyChannels>(call);
     else
-      run_tuned<T, Shallow>(call);
+      run_tuned<T, FewChannels>(call);
   });
 }
 

@@ -1,5 +1,8 @@
 // The channels-last kernel of few_outputs_plan.cuh, for pixels of whole chunks. These already are
 // operands, so a warp multiplies them straight from global memory.
+//
+// A block takes a tile of 256 pixels, and a warp 4 runs of 16. This kernel takes calls that
+// can_tile() allows, and overlap_add.cu leaves it those with many pixels of few channels.
 #include "ops/common/channel_runs.cuh"
 #include "ops/deconv/few_outputs_product.cuh"
 
@@ -8,7 +11,7 @@ namespace {
 
 using namespace few_outputs;
 
-// Two runs per warp, with more warps, were 6% slower. Prefetching the tile gained nothing.
+// Two runs per warp, with more warps, are 6% slower. Prefetching the tile gains nothing.
 constexpr int kRuns = 4, kThreads = kPixels / (kRuns * kRunPixels) * kWarp, kTileWidth = 32;
 // A step is a chunk of each pixel for each of the lanes that share it.
 constexpr int kStepSlices = 2;
@@ -22,7 +25,7 @@ __global__ void __launch_bounds__(kThreads, kBands == 1 ? 4 : 3)
   const int height = plan.window.y().input, width = plan.window.x().input;
   const int pitch = buffers.x_strides.pixel_step;
   const Pixel corner = plan.corner_of(blockIdx.x);
-  const int first_place = plan.first_place(kRuns) + own_line();
+  const int first_pixel = plan.first_pixel(kRuns) + own_line();
   const T* sample = buffers.x + corner.sample * buffers.x_strides.sample_step;
   if (threadIdx.x < plan.out_channels) products.biases[threadIdx.x] = buffers.bias_of(threadIdx.x);
 
@@ -33,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, kBands == 1 ? 4 : 3)
     const int channel = slice * kProductDepth<T> + place_in_line() * kCount;
     const int real_width = channel < plan.in_channels ? width : 0;
     const auto load_run = [&](int number) {
-      const Pixel pixel = plan.input_at(corner, first_place + (number << plan.run_step_bits));
+      const Pixel pixel = plan.input_at(corner, first_pixel + (number << plan.run_step_bits));
       Run<kStepSlices> run;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {

@@ -55,9 +55,9 @@ struct Pixel {
 };
 
 struct Plan : Convolution {
-  // Row q of the tiles meets input row q - lead + tap, and gives the output rows from
-  // q * stride - crop on.
-  int taps, lead, crop;
+  // Row q of the tiles reads the input row q - rows_above + tap. Its outputs start at the row q *
+  // stride - crop.
+  int taps, rows_above, crop;
   int bands, slices;
   bool channels_last;
   // Tiles overlap, since outputs need products of pixels to their left.
@@ -74,7 +74,7 @@ struct Plan : Convolution {
         stride_x(window.x().stride) {
     const Axis &y = window.y(), &x = window.x();
     taps = ceil_div(y.kernel, y.stride);
-    lead = taps - 1 - y.pad / y.stride;
+    rows_above = taps - 1 - y.pad / y.stride;
     crop = y.pad % y.stride;
     bands = ceil_div(out_channels * y.stride * x.kernel, kBandLines);
     overlap = round_up((x.kernel - 1) / x.stride, alignment);
@@ -101,17 +101,18 @@ struct Plan : Convolution {
     return {tile, row, x};
   }
 
-  // A place counts a tile's pixels row by row. This is the input that its first tap meets.
-  __device__ Pixel input_at(const Pixel& corner, int place) const {
-    return {corner.sample, corner.row - lead + (place >> width_bits),
-            corner.x + (place & (width() - 1))};
+  // The input under the first tap of a pixel. A tile's pixels are numbered row by row.
+  __device__ Pixel input_at(const Pixel& corner, int tile_pixel) const {
+    return {corner.sample, corner.row - rows_above + (tile_pixel >> width_bits),
+            corner.x + (tile_pixel & (width() - 1))};
   }
 
-  // Of the first of this warp's `runs`.
-  __device__ int first_place(int runs) const {
+  // The number, within the tile, of the first pixel of this warp's `runs`.
+  __device__ int first_pixel(int runs) const {
     const int in_order = threadIdx.x / kWarp * kRunPixels;
-    return (in_order >> run_step_bits << run_step_bits) * runs +
-           (in_order & ((1 << run_step_bits) - 1));
+    const int row_start = (in_order >> run_step_bits << run_step_bits) * runs;
+    const int column = in_order & ((1 << run_step_bits) - 1);
+    return row_start + column;
   }
 };
 
@@ -124,7 +125,7 @@ struct PackWeights {
   uint4* packed;
   int64_t count = plan.slices * plan.slice_tiles();
 
-  // The first of those in the lane's word of one of a slice's two chunks.
+  // The first channel in the lane's word of one of a slice's two chunks.
   __device__ int first_channel(int slice, int chunk) const {
     const int word = plan.channels_last
                          ? (slice / 2 * kLanesPerLine + place_in_line()) * 4 + slice % 2 * 2 + chunk

@@ -76,7 +76,7 @@ struct WarpSums {
         for (int half = 0; half < 2; ++half) {
           const auto& [first, second] = tiles[run][band];
           float* line = products.lines[band * kBandLines + half * kTileLines + own_line()] +
-                        plan.first_place(kRuns) + (run << plan.run_step_bits);
+                        plan.first_pixel(kRuns) + (run << plan.run_step_bits);
           if constexpr (kInterleaved) {
             reinterpret_cast<float4*>(line)[place_in_line()] = {
                 first.at(half, 0), second.at(half, 0), first.at(half, 1), second.at(half, 1)};
@@ -121,10 +121,10 @@ __device__ __forceinline__ void write_column(const Plan& plan, const Convolution
   take(pixel, plan.stride_x);
   pixel = min(pixel, x.input - 1);
   const int tap = column + x.pad - pixel * x.stride;
-  bool meets[kTaps];
+  bool has_product[kTaps];
 #pragma unroll
   for (int back = 0; back < kTaps; ++back)
-    meets[back] = back <= pixel && tap + back * x.stride < x.kernel;
+    has_product[back] = back <= pixel && tap + back * x.stride < x.kernel;
 
   const int rows = plan.height() == 1 ? 1 : kRows;
   const int top = (corner.row + tile_row) * y.stride - plan.crop;
@@ -147,7 +147,7 @@ __device__ __forceinline__ void write_column(const Plan& plan, const Convolution
         sums[row] = products.biases[out];
 #pragma unroll
         for (int back = 0; back < kTaps; ++back)
-          if (meets[back]) sums[row] += product[row * to_next_row + back * to_next_tap];
+          if (has_product[back]) sums[row] += product[row * to_next_row + back * to_next_tap];
         total += sums[row];
       }
       plan.epilogue.make_leaky(sums);

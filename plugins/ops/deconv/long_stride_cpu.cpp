@@ -1,10 +1,13 @@
 // Deconvolution along one axis with a long stride, such as an inverse STFT, on the CPU:
 //
-//   y[position * stride + phase - pad] = Σ x[channel, position - tap] * weight[channel, tap *
-//   stride + phase]
+//   y[position * stride + phase - pad] =
+//       Σ x[channel, position - tap] * weight[channel, tap * stride + phase]
 //
 // Adjacent phases are adjacent in both the weight and the output, so vectors run along them. Such a
-// weight is far larger than the input, and is never rearranged as a whole.
+// weight is far larger than the input, and is never rearranged as a whole. A task takes one output
+// channel, in 64 phases of a range of positions.
+//
+// This kernel takes row-major calls without dilation whose stride and kernel both exceed 32.
 #include "ops/common/simd.h"
 #include "ops/deconv/deconv.h"
 
@@ -29,7 +32,8 @@ const Axis* only_axis(const Window& window) {
              : nullptr;
 }
 
-// The samples' positions follow each other, each sample led by those that only later taps read.
+// The samples' positions follow each other, and each sample starts with those that only later taps
+// read.
 struct Positions {
   int64_t taps, first, per_sample, count;
 
@@ -43,24 +47,24 @@ struct Positions {
 // x as [position][channel], with zeros outside it and after the last position.
 std::vector<float> transpose_input(const Call& call, const Axis& axis, const Positions& positions) {
   const Map<const float> x(call.inputs[0]);
-  std::vector<float> frame((positions.count + kPositionsAtOnce) * x.channels);
+  std::vector<float> transposed((positions.count + kPositionsAtOnce) * x.channels);
   parallel_ranges(call, positions.count, x.channels, [&](int64_t begin, int64_t end) {
     for (int64_t at = begin; at < end; ++at) {
       const int64_t sample = at / positions.per_sample;
       const int64_t input = positions.first + at % positions.per_sample;
       if (!within(input, axis.input)) continue;
       for (int64_t channel = 0; channel < x.channels; ++channel)
-        frame[at * x.channels + channel] = x(sample, channel, input);
+        transposed[at * x.channels + channel] = x(sample, channel, input);
     }
   });
-  return frame;
+  return transposed;
 }
 
 using Phases = std::array<float, kPhases>;
 
-// sums[position] += Σ frame[position][channel] * panel[channel], for a few positions.
+// sums[position] += Σ transposed[position][channel] * panel[channel], for a few positions.
 template <class S>
-void add_products(const float* frame, int64_t pitch, const Phases* panel, int channels,
+void add_products(const float* transposed, int64_t pitch, const Phases* panel, int channels,
                   Phases* sums) {
   // As many as there are registers for.
   constexpr int kVectors = S::kLanes == 16 ? 4 : 2;
@@ -71,8 +75,8 @@ void add_products(const float* frame, int64_t pitch, const Phases* panel, int ch
       for (int position = 0; position < kPositionsAtOnce; ++position)
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v)
-          partial[position][v] +=
-              frame[position * pitch + channel] * S::load(&panel[channel][phase + v * S::kLanes]);
+          partial[position][v] += transposed[position * pitch + channel] *
+                                  S::load(&panel[channel][phase + v * S::kLanes]);
 #pragma GCC unroll 8
     for (int position = 0; position < kPositionsAtOnce; ++position)
 #pragma GCC unroll 4
@@ -91,7 +95,7 @@ struct Task {
   int64_t out_channel, first_phase, first_position, count;
 
   template <class S>
-  void sum(const float* frame, Phases* sums) const {
+  void sum(const float* transposed, Phases* sums) const {
     alignas(64) Phases panel[kPanelChannels];
     const int64_t group = out_channel / shape.out_channels, pitch = buffers.x_strides.channels;
     for (int first = 0; first < shape.in_channels; first += kPanelChannels)
@@ -106,7 +110,7 @@ struct Task {
             S::store(&panel[in][phase], S::load(from + phase, real - phase));
         }
         const float* inputs =
-            frame + (first_position - tap) * pitch + group * shape.in_channels + first;
+            transposed + (first_position - tap) * pitch + group * shape.in_channels + first;
         for (int64_t at = 0; at < count; at += kPositionsAtOnce)
           add_products<S>(inputs + at * pitch, pitch, panel, channels, sums + at);
       }
@@ -141,10 +145,10 @@ void run(const Call& call) {
   const Axis& axis = *only_axis(shape.window);
   const ConvolutionBuffers<float> buffers(call);
   const Positions positions(axis, shape.batch);
-  const std::vector<float> frame = transpose_input(call, axis, positions);
-  const int64_t lead = positions.taps - 1, panels = ceil_div(axis.stride, kPhases);
-  const int64_t spans = ceil_div(positions.count - lead, kMostPositions),
-                span = ceil_div(positions.count - lead, spans);
+  const std::vector<float> transposed = transpose_input(call, axis, positions);
+  const int64_t halo = positions.taps - 1, panels = ceil_div(axis.stride, kPhases);
+  const int64_t spans = ceil_div(positions.count - halo, kMostPositions),
+                span = ceil_div(positions.count - halo, spans);
   simd_ranges(call, spans * call.outputs[0][1] * panels,
               span * kPhases * positions.taps * shape.in_channels,
               [&]<class S>(S, int64_t begin, int64_t end) {
@@ -152,12 +156,12 @@ void run(const Call& call) {
                   int64_t rest = number;
                   const int first_phase = take(rest, panels) * kPhases;
                   const int out_channel = take(rest, call.outputs[0][1]);
-                  const int64_t first = lead + rest * span;
+                  const int64_t first = halo + rest * span;
                   const Task task{
                       shape,       axis,        positions, buffers,
                       out_channel, first_phase, first,     std::min(span, positions.count - first)};
                   std::vector<Phases> sums(round_up(span, kPositionsAtOnce));
-                  task.sum<S>(frame.data(), sums.data());
+                  task.sum<S>(transposed.data(), sums.data());
                   task.write(sums.data());
                 }
               });

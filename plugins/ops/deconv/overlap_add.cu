@@ -4,12 +4,16 @@
 //
 // with a column for each tap of each output channel.
 //
-// A block keeps it in shared memory. Each of its teams multiplies tiles of pixels straight from
-// global memory, and adds up the products that land on each output. Teams share the weight because
-// loads in flight need room in the L1 cache, which is what shared memory leaves over.
+// A block keeps it in shared memory, and has up to three teams of 8 warps. Each team multiplies
+// tiles of pixels straight from global memory, and adds up the products that land on each output.
+// Teams share the weight because loads in flight need room in the L1 cache, which is what shared
+// memory leaves over.
 //
 // Pixels may start anywhere in a 16-byte chunk, but every eighth one starts at the same place. So a
 // warp takes every eighth pixel, loads aligned chunks, and moves the weight's rows to match.
+//
+// This kernel takes two-dimensional calls of one group on tensor cores, with up to 96 columns and 4
+// taps per output along each axis.
 #include "ops/common/barrier.cuh"
 #include "ops/deconv/overlap_add_product.cuh"
 
@@ -197,7 +201,8 @@ __global__ void __launch_bounds__(most_teams(kGroups, sizeof(T)) * kTeamThreads,
   }
 }
 
-// That kernel has a second launch and does not split the channels, but far fewer products to add.
+// The kernel of few_outputs_channels.cu has a second launch and does not split the channels, but
+// far fewer products to add.
 bool suits_few_outputs_channels(const Call& call) {
   constexpr int kMostPixelBytes = 256, kLeastPixelsPerMultiprocessor = 256;
   const Tensor& x = call.inputs[0];
@@ -216,7 +221,7 @@ bool applies(const Call& call) {
   return has_tensor_cores(call) && shape.window.rank == 2 && shape.groups == 1 &&
          call.inputs[1].count(1) <= kMostGroups * kGroupColumns &&
          shape.in_channels <= kMaxExtent && std::ranges::all_of(shape.window.axes, is_usual) &&
-         Volume(shape.window.axes).is_modest() &&
+         Volume(shape.window.axes).fits_32_bits() &&
          std::max(call.inputs[0].stored_count(), call.outputs[0].stored_count()) <
              kMaxTunedOffset &&
          call.inputs[0].aligned(16) && Plan(call, shape).teams > 0 &&

@@ -2,11 +2,13 @@
 //
 // The first kernel sorts them, by counting the better ones. In the second, a block takes a chunk of
 // 32 in that order, and notes which of them each better candidate would suppress. So the matrix of
-// pairs exists only in shared memory. A candidate is dropped once a rival is known to be kept, and
-// kept once all its rivals are known to be dropped. Blocks publish each verdict as they reach it,
-// so the time follows the longest chain of rivals, not the number of boxes.
+// pairs exists only in shared memory. A candidate's rivals are the better ones that would suppress
+// it. It is dropped once a rival is known to be kept, and kept once all its rivals are known to be
+// dropped. Blocks publish each decision as they reach it, so the time follows the longest chain of
+// rivals, not the number of boxes.
 //
-// With a block per image (batches.cu), 4819 proposals take 135 us on an H200.
+// This kernel is chosen where it should beat batches.cu, which has only a block per image and takes
+// 135 us for 4819 proposals on an H200.
 #include "ops/common/lanes.cuh"
 #include "ops/nms/nms.h"
 
@@ -20,27 +22,27 @@ static_assert(kMostChunks <= kThreads);
 constexpr int kBuckets = 256;
 
 // A bit for each candidate of a chunk. Bits are only ever set.
-struct alignas(8) Verdicts {
+struct alignas(8) Decisions {
   unsigned kept, dropped;
 
   __device__ unsigned open() const { return ~(kept | dropped); }
 };
 
 // Other blocks read and write these while the kernel runs, both words at once.
-__device__ Verdicts read_published(const Verdicts* from) {
+__device__ Decisions read_published(const Decisions* from) {
   const uint64_t bits = *reinterpret_cast<const volatile uint64_t*>(from);
   return {unsigned(bits), unsigned(bits >> 32)};
 }
 
-__device__ void publish(Verdicts* to, Verdicts verdicts) {
-  *reinterpret_cast<volatile uint64_t*>(to) = uint64_t{verdicts.dropped} << 32 | verdicts.kept;
+__device__ void publish(Decisions* to, Decisions decisions) {
+  *reinterpret_cast<volatile uint64_t*>(to) = uint64_t{decisions.dropped} << 32 | decisions.kept;
 }
 
 // The workspace: every image's candidates, best first.
 struct Sorted {
   float4* boxes;
   int64_t* groups;
-  Verdicts* verdicts;
+  Decisions* decisions;
   // -1 for a candidate that takes no part.
   int* indices;
   int* blocks_started;
@@ -48,7 +50,7 @@ struct Sorted {
 
   static size_t bytes(int64_t images, int64_t count) {
     constexpr size_t kPerCandidate = sizeof(float4) + sizeof(int64_t) + sizeof(int);
-    const size_t per_image = count * kPerCandidate + ceil_div(count, kChunk) * sizeof(Verdicts);
+    const size_t per_image = count * kPerCandidate + ceil_div(count, kChunk) * sizeof(Decisions);
     return images * (per_image + sizeof(int));
   }
 
@@ -56,8 +58,8 @@ struct Sorted {
       : count(problem.candidates), chunks(ceil_div(count, kChunk)) {
     boxes = static_cast<float4*>(workspace);
     groups = reinterpret_cast<int64_t*>(boxes + problem.images * count);
-    verdicts = reinterpret_cast<Verdicts*>(groups + problem.images * count);
-    indices = reinterpret_cast<int*>(verdicts + problem.images * chunks);
+    decisions = reinterpret_cast<Decisions*>(groups + problem.images * count);
+    indices = reinterpret_cast<int*>(decisions + problem.images * chunks);
     blocks_started = indices + problem.images * count;
   }
 
@@ -66,7 +68,7 @@ struct Sorted {
     one.boxes += image * count;
     one.groups += image * count;
     one.indices += image * count;
-    one.verdicts += image * chunks;
+    one.decisions += image * chunks;
     one.blocks_started += image;
     return one;
   }
@@ -131,7 +133,7 @@ __global__ void __launch_bounds__(kThreads)
     sorted.groups[rank] = group;
     sorted.indices[rank] = own > kGone ? index : -1;
   }
-  if (threadIdx.x == 0) sorted.verdicts[chunk] = {};
+  if (threadIdx.x == 0) sorted.decisions[chunk] = {};
   if (threadIdx.x == 0 && chunk == 0) *sorted.blocks_started = 0;
 }
 
@@ -141,50 +143,52 @@ struct OwnChunk {
   int64_t groups[kChunk];
   float areas[kChunk];
   unsigned of_bucket[kBuckets];
-  // Those with no verdict yet.
+  // Those with no decision yet.
   unsigned open;
 
   // A bit for each open one that this box would suppress.
-  __device__ unsigned victims_of(const Problem& image, const Box& box, int64_t group) const {
+  __device__ unsigned suppressed_by(const Problem& image, const Box& box, int64_t group) const {
     const float area = image.area(box);
-    unsigned victims = 0;
+    unsigned suppresses = 0;
     for (unsigned left = of_bucket[group & (kBuckets - 1)] & open; left;) {
       const int at = kChunk - 1 - __clz(left);
       left ^= 1u << at;
       if (image.overlaps_too_much(box, area, boxes[at], areas[at]) && groups[at] == group)
-        victims |= 1u << at;
+        suppresses |= 1u << at;
     }
-    return victims;
+    return suppresses;
   }
 };
 
-// What the verdicts on all earlier chunks mean for this one.
-struct News {
+// What the decisions on all earlier chunks mean for this one.
+struct EarlierChunks {
   // Candidates with a rival that is kept, and with one that is still open.
   unsigned suppressed, waiting;
   int kept_before;
 };
 
-// All the verdicts that follow. Each lane of one warp gives its candidate's victims in the chunk.
-__device__ Verdicts settled(Verdicts verdicts, unsigned waiting, unsigned victims) {
-  const auto victims_of = [&](unsigned lanes) {
-    return warp_or(lanes >> threadIdx.x & 1 ? victims : 0);
+// All the decisions that follow. Each lane of one warp gives a bit for each candidate of the chunk
+// that its own would suppress.
+__device__ Decisions settled(Decisions decisions, unsigned waiting, unsigned suppresses) {
+  const auto suppressed_by = [&](unsigned lanes) {
+    return warp_or(lanes >> threadIdx.x & 1 ? suppresses : 0);
   };
-  while (const unsigned unopposed = verdicts.open() & ~waiting & ~victims_of(verdicts.open())) {
-    verdicts.kept |= unopposed;
-    verdicts.dropped |= victims_of(unopposed);
+  while (const unsigned unopposed =
+             decisions.open() & ~waiting & ~suppressed_by(decisions.open())) {
+    decisions.kept |= unopposed;
+    decisions.dropped |= suppressed_by(unopposed);
   }
-  return verdicts;
+  return decisions;
 }
 
 __global__ void __launch_bounds__(kThreads, 2)
     settle_chunks(const Problem problem, const Sorted all_sorted) {
   __shared__ OwnChunk own;
-  __shared__ Verdicts earlier[kMostChunks];
-  __shared__ News news;
+  __shared__ Decisions earlier[kMostChunks];
+  __shared__ EarlierChunks from_earlier;
   __shared__ int chunk_taken;
-  // Of every candidate up to this chunk's last.
-  unsigned* victims = dynamic_shared<unsigned>();
+  // For every candidate up to this chunk's last, a bit for each of this chunk's that it suppresses.
+  unsigned* suppresses = dynamic_shared<unsigned>();
   const int number = blockIdx.x % int(problem.images);
   const Problem image = problem.of_image(number);
   const Sorted sorted = all_sorted.of_image(number);
@@ -197,7 +201,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int chunk = chunk_taken, first = chunk * kChunk;
 
   int index = -1;
-  Verdicts verdicts{};
+  Decisions decisions{};
   if (warp == 0) {
     const int rank = min(first + lane, sorted.count - 1);
     own.boxes[lane] = sorted.box(rank);
@@ -206,63 +210,65 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (first + lane < sorted.count) index = sorted.indices[rank];
     if (index >= 0 && image.threshold < 1)
       atomicOr(&own.of_bucket[own.groups[lane] & (kBuckets - 1)], 1u << lane);
-    verdicts.dropped = __ballot_sync(kWholeWarp, index < 0);
-    if (lane == 0) own.open = verdicts.open();
+    decisions.dropped = __ballot_sync(kWholeWarp, index < 0);
+    if (lane == 0) own.open = decisions.open();
   }
   const float score = index < 0 ? kGone : image.scores[index];
   __syncthreads();
 
-  // Rivals are met a few at a time, best first. The verdicts that come meanwhile spare later work.
-  int kept_before, met = 0;
+  // Rivals are compared a few at a time, best first. The decisions that come meanwhile spare later
+  // work.
+  int kept_before, compared = 0;
   for (bool is_waiting = true; is_waiting;) {
-    const int end = min(met + kRivalsAtOnce, first + kChunk);
-    for (int rank = met + threadIdx.x; rank < end; rank += kThreads)
-      victims[rank] =
-          rank < sorted.count ? own.victims_of(image, sorted.box(rank), sorted.groups[rank]) : 0;
-    met = end;
-    const bool has_met_all = met > first;
+    const int end = min(compared + kRivalsAtOnce, first + kChunk);
+    for (int rank = compared + threadIdx.x; rank < end; rank += kThreads)
+      suppresses[rank] =
+          rank < sorted.count ? own.suppressed_by(image, sorted.box(rank), sorted.groups[rank]) : 0;
+    compared = end;
+    const bool has_compared_all = compared > first;
 
-    Verdicts read{0, ~0u};
+    Decisions read{0, ~0u};
     if (threadIdx.x < chunk)
-      earlier[threadIdx.x] = read = read_published(sorted.verdicts + threadIdx.x);
-    if (threadIdx.x == 0) news = {};
-    is_waiting = __syncthreads_or(read.open()) || !has_met_all;
+      earlier[threadIdx.x] = read = read_published(sorted.decisions + threadIdx.x);
+    if (threadIdx.x == 0) from_earlier = {};
+    is_waiting = __syncthreads_or(read.open()) || !has_compared_all;
 
     unsigned suppressed = 0, waiting = 0;
-    for (int other = warp; other < min(chunk, met / kChunk); other += kThreads / kWarp) {
-      const unsigned of_rival = victims[other * kChunk + lane];
+    for (int other = warp; other < min(chunk, compared / kChunk); other += kThreads / kWarp) {
+      const unsigned of_rival = suppresses[other * kChunk + lane];
       if (earlier[other].kept >> lane & 1) suppressed |= of_rival;
       if (earlier[other].open() >> lane & 1) waiting |= of_rival;
     }
     suppressed = warp_or(suppressed);
     waiting = warp_or(waiting);
     const int kept = warp_sum(__popc(read.kept));
-    if (lane == 0 && suppressed) atomicOr(&news.suppressed, suppressed);
-    if (lane == 0 && waiting) atomicOr(&news.waiting, waiting);
-    if (lane == 0 && kept) atomicAdd(&news.kept_before, kept);
+    if (lane == 0 && suppressed) atomicOr(&from_earlier.suppressed, suppressed);
+    if (lane == 0 && waiting) atomicOr(&from_earlier.waiting, waiting);
+    if (lane == 0 && kept) atomicAdd(&from_earlier.kept_before, kept);
     __syncthreads();
 
-    kept_before = news.kept_before;
+    kept_before = from_earlier.kept_before;
     // Every later block will come to see the same.
     if (kept_before >= image.max_count) return;
     if (warp == 0) {
       const unsigned later_lanes = ~earlier_lanes() << 1;
-      verdicts.dropped |= news.suppressed;
-      if (has_met_all)
-        verdicts = settled(verdicts, news.waiting, victims[first + lane] & later_lanes);
+      decisions.dropped |= from_earlier.suppressed;
+      if (has_compared_all)
+        decisions =
+            settled(decisions, from_earlier.waiting, suppresses[first + lane] & later_lanes);
       if (lane == 0) {
-        publish(sorted.verdicts + chunk, verdicts);
-        own.open = verdicts.open();
+        publish(sorted.decisions + chunk, decisions);
+        own.open = decisions.open();
       }
     }
     __syncthreads();
   }
 
   if (warp > 0) return;
-  const int place = kept_before + __popc(verdicts.kept & earlier_lanes());
-  if (verdicts.kept >> lane & 1 && place < image.max_count) image.write(place, score, index);
+  const int place = kept_before + __popc(decisions.kept & earlier_lanes());
+  if (decisions.kept >> lane & 1 && place < image.max_count) image.write(place, score, index);
   if (chunk == sorted.chunks - 1)
-    for (int at = kept_before + __popc(verdicts.kept) + lane; at < image.max_count; at += kWarp)
+    for (int at = kept_before + __popc(decisions.kept) + lane; at < image.max_count; at += kWarp)
       image.write(at, kGone, -1);
 }
 

@@ -2,7 +2,10 @@
 // thread, until it has kept enough. So it never sorts them all, and none is left out.
 //
 // Within a sorted batch the warps take turns. Each settles its own 32 candidates and lists those
-// that it keeps, and the later warps then meet only the new entries of their own groups' lists.
+// that it keeps, and the later warps then compare theirs only with the new entries of their own
+// groups' lists.
+//
+// This kernel takes the calls of the method "hard" that all_pairs.cu does not.
 #include "ops/nms/shortlists.cuh"
 
 namespace trt_plugins::nms {
@@ -65,14 +68,14 @@ __device__ int keep_from_batch(const Problem& image, Key key, int count, Entry* 
   const bool can_suppress = image.threshold < 1;
   const unsigned rivals = rivals_in_warp(image, own, is_alive && can_suppress, shared.boxes);
 
-  for (int turn = 0, met = 0; turn * kWarp < size && count < image.max_count; ++turn) {
-    for (int at = last; is_alive && at >= met;) {
+  for (int turn = 0, applied = 0; turn * kWarp < size && count < image.max_count; ++turn) {
+    for (int at = last; is_alive && at >= applied;) {
       const Entry other = kept[at];
       is_alive = other.group != own.group ||
                  !image.overlaps_too_much(other.box, other.area, own.box, own.area);
       at = other.previous;
     }
-    met = count;
+    applied = count;
     __syncthreads();
     if (warp == turn) {
       const unsigned lanes = kept_in_warp(is_alive, rivals);

@@ -1,3 +1,4 @@
+// The CPU kernels, with a task per image: the definition, and a faster form that is always chosen.
 #include <algorithm>
 #include <unordered_map>
 
@@ -21,14 +22,14 @@ int keep_step_by_step(const Problem& image) {
   return image.max_count;
 }
 
-// Scores only fall, so a candidate need not meet the kept boxes until it comes to the top of a
-// heap. If its score then falls, it goes back in.
+// Scores only fall, so a candidate need not be compared with the kept boxes until it comes to the
+// top of a heap. If its score then falls, it goes back in.
 int keep_lazily(const Problem& image) {
   struct Candidate {
     Key key;
     float score;
     // How many of its group's kept boxes its score accounts for.
-    uint32_t met;
+    uint32_t applied;
     bool operator<(const Candidate& other) const { return key < other.key; }
   };
   std::vector<Candidate> heap;
@@ -41,21 +42,21 @@ int keep_lazily(const Problem& image) {
   int count = 0;
   while (count < image.max_count && !heap.empty()) {
     std::pop_heap(heap.begin(), heap.end());
-    auto [key, score, met] = heap.back();
+    auto [key, score, applied] = heap.back();
     heap.pop_back();
     const int index = index_of(key);
     const Box box = image.box(index);
     std::vector<Box>& kept = kept_by_group[image.group(index)];
     if (count > 0) score = image.unless_too_low(score);
-    for (; met < kept.size() && score > kGone; ++met)
-      score = image.unless_too_low(image.suppressed(score, image.iou(kept[met], box)));
+    for (; applied < kept.size() && score > kGone; ++applied)
+      score = image.unless_too_low(image.suppressed(score, image.iou(kept[applied], box)));
 
     const Key new_key = key_of(score, index);
     if (new_key == key) {
       image.write(count++, score, index);
       if (can_suppress) kept.push_back(box);
     } else if (new_key != kNoKey) {
-      heap.push_back({new_key, score, met});
+      heap.push_back({new_key, score, applied});
       std::push_heap(heap.begin(), heap.end());
     }
   }

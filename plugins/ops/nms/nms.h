@@ -1,3 +1,6 @@
+// Non-maximum suppression: the call, and the arithmetic on boxes and scores that all kernels share.
+// A candidate is a box with its score and group. A kept box lowers or removes the scores of the
+// candidates of its group that it overlaps.
 #pragma once
 
 #include <cstring>

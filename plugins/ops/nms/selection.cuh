@@ -56,8 +56,8 @@ class Selection {
     return key;
   }
 
-  // The same, but dealt to the warps in turn, so that each has one of the best 32.
-  __device__ Key dealt_key() {
+  // The same, but interleaved over the warps, so that each has one of the best 32.
+  __device__ Key interleaved_key() {
     const Key key = sorted_key();
     __syncthreads();
     keys_[threadIdx.x] = key;

@@ -1,22 +1,22 @@
-// Soft suppression, with a block per image. A batch of the best candidates stays in registers, one
-// per thread. Scores only fall, so its best is the best of all while it beats what the others had
-// when they were last seen. Once it does not, the batch's scores go to the workspace, and a new
-// batch is taken from there.
+// Soft suppression, which is every method but "hard", with a block per image. A batch of the best
+// candidates stays in registers, one per thread. Scores only fall, so its best is the best of all
+// while it beats what the others had when they were last seen. Once it does not, the batch's scores
+// go to the workspace, and a new batch is taken from there.
 //
 // A round keeps several boxes. Each warp offers its best, and the offers are kept in order up to
-// the first that a better one would lower, or that some warp's second best beats. One box per round
-// took 85 us for 100 boxes, and 109 with four candidates per thread.
+// the first that a better one would lower, or that some warp's second best beats. With only one box
+// per round, 100 boxes take 85 us, or 109 with four candidates per thread.
 #include "ops/nms/shortlists.cuh"
 
 namespace trt_plugins::nms {
 namespace {
 
 // Of one image. It is filled only if a second batch is needed.
-struct Remembered {
+struct SavedScores {
   static constexpr int kWordsPerCandidate = 3;
   float* scores;
   // How many kept boxes each score accounts for.
-  int* met;
+  int* applied;
   // The candidates that take part, in any order.
   int* listed;
   int listed_count;
@@ -39,19 +39,19 @@ struct Candidate {
 
   __device__ Key key() const { return key_of(score, index); }
 
-  __device__ void meet(const Problem& image, const Candidate& kept) {
+  __device__ void apply(const Problem& image, const Candidate& kept) {
     if (kept.group == group && score > kGone)
       score = image.suppressed(score, image.iou(kept.box, box));
     score = image.unless_too_low(score);
   }
 
-  // Meets up to 32 kept boxes in order. Lanes pass over those of other groups independently.
-  __device__ void meet_all(const Problem& image, const Candidate* kept, int first, int end) {
+  // Applies up to 32 kept boxes in order. Lanes pass over those of other groups independently.
+  __device__ void apply_all(const Problem& image, const Candidate* kept, int first, int end) {
     unsigned of_group = 0;
     for (int at = 0; at < end; ++at)
       of_group |= unsigned(at >= first && kept[at].group == group) << at;
     for (; of_group && score > kGone; of_group &= of_group - 1)
-      meet(image, kept[__ffs(of_group) - 1]);
+      apply(image, kept[__ffs(of_group) - 1]);
     score = image.unless_too_low(score);
   }
 };
@@ -60,7 +60,7 @@ struct Shared {
   // By the warp that offers them, and with the best first.
   Candidate offers[kWarp], ranked[kWarp];
   // No offer may be kept unless it beats all of these.
-  Key hurdles[kWarp];
+  Key keys_to_beat[kWarp];
   Selection selection;
   int listed_count;
 };
@@ -80,80 +80,82 @@ __device__ int keep_from_batch(const Problem& image, Candidate& own, Key least, 
     Candidate offer = shared.offers[warp];
     const Key other_key = other.key();
     const int rank = __popc(__ballot_sync(kWholeWarp, other_key > best));
-    if (other_key > best) offer.meet(image, other);
+    if (other_key > best) offer.apply(image, other);
     const bool is_lowered = __any_sync(kWholeWarp, offer.key() != best);
-    if (is_offered) shared.hurdles[warp] = is_lowered ? best : second;
+    if (is_offered) shared.keys_to_beat[warp] = is_lowered ? best : second;
     if (is_offered && best != kNoKey) shared.ranked[rank] = own;
     __syncthreads();
 
-    const Key hurdle = warp_max(shared.hurdles[lane]);
-    const unsigned passing = __ballot_sync(kWholeWarp, other_key > hurdle && other_key >= least);
+    const Key key_to_beat = warp_max(shared.keys_to_beat[lane]);
+    const unsigned passing =
+        __ballot_sync(kWholeWarp, other_key > key_to_beat && other_key >= least);
     const int kept = min(__popc(passing), image.max_count - count);
     if (kept == 0) break;
     if (warp == 0 && lane < kept)
       image.write(count + lane, shared.ranked[lane].score, shared.ranked[lane].index);
     count += kept;
     if (is_offered && best != kNoKey && rank < kept) own.score = kGone;
-    own.meet_all(image, shared.ranked, 0, kept);
+    own.apply_all(image, shared.ranked, 0, kept);
   }
   return count;
 }
 
-// Brings a candidate up to date with the kept boxes from number `met` on.
-__device__ void catch_up(const Problem& image, Candidate& own, int met, int count, Shared& shared) {
+// Brings a candidate up to date with the kept boxes from number `applied` on.
+__device__ void catch_up(const Problem& image, Candidate& own, int applied, int count,
+                         Shared& shared) {
   for (int first = 0; first < count; first += kWarp) {
     const int end = min(count - first, kWarp);
     if (threadIdx.x < end)
       shared.ranked[threadIdx.x] = Candidate::of(image, image.indices[first + threadIdx.x], 0);
     __syncthreads();
-    own.meet_all(image, shared.ranked, met - first, end);
+    own.apply_all(image, shared.ranked, applied - first, end);
     __syncthreads();
   }
 }
 
-__device__ void remember_all(const Problem& image, Remembered& remembered, Shared& shared) {
+__device__ void save_all(const Problem& image, SavedScores& saved, Shared& shared) {
   const int candidates = image.candidates;
 #pragma unroll 4
   for (int at = threadIdx.x; at < candidates; at += kBatch) {
     const float score = image.unless_too_low(__ldg(image.scores + at));
     if (!(score > kGone)) continue;
-    remembered.scores[at] = score;
-    remembered.met[at] = 0;
-    remembered.listed[atomicAdd(&shared.listed_count, 1)] = at;
+    saved.scores[at] = score;
+    saved.applied[at] = 0;
+    saved.listed[atomicAdd(&shared.listed_count, 1)] = at;
   }
   __syncthreads();
-  remembered.listed_count = shared.listed_count;
+  saved.listed_count = shared.listed_count;
 }
 
 __global__ void __launch_bounds__(kBatch)
     keep_softly(const Problem problem, const Shortlists shortlists, int* workspace) {
   const Problem image = problem.of_image(blockIdx.x);
-  int* words = workspace + Remembered::kWordsPerCandidate * blockIdx.x * image.candidates;
-  Remembered remembered{reinterpret_cast<float*>(words), words + image.candidates,
-                        words + 2 * image.candidates};
+  int* words = workspace + SavedScores::kWordsPerCandidate * blockIdx.x * image.candidates;
+  SavedScores saved{reinterpret_cast<float*>(words), words + image.candidates,
+                    words + 2 * image.candidates};
   __shared__ Shared shared;
   if (threadIdx.x == 0) shared.listed_count = 0;
 
   int count = 0;
   Key least = take_batch(shared.selection, image, shortlists, kAboveAllKeys, kBatch);
   for (bool is_first = true;; is_first = false) {
-    const Key key = shared.selection.dealt_key();
+    const Key key = shared.selection.interleaved_key();
     const int index = index_of(key);
     Candidate own{.index = -1, .score = kGone};
     if (key != kNoKey)
-      own = Candidate::of(image, index, (is_first ? image.scores : remembered.scores)[index]);
+      own = Candidate::of(image, index, (is_first ? image.scores : saved.scores)[index]);
     if (!is_first)
-      catch_up(image, own, key == kNoKey ? count : remembered.met[index], count, shared);
+      catch_up(image, own, key == kNoKey ? count : saved.applied[index], count, shared);
     count = keep_from_batch(image, own, least, count, shared);
     if (count == image.max_count || least == kNoKey) break;
 
-    if (is_first) remember_all(image, remembered, shared);
+    if (is_first) save_all(image, saved, shared);
     if (key != kNoKey) {
-      remembered.scores[index] = own.score;
-      remembered.met[index] = count;
+      saved.scores[index] = own.score;
+      saved.applied[index] = count;
     }
     __syncthreads();
-    least = shared.selection.take(remembered, kNoKey, kAboveAllKeys, kBatch);
+    least = shared.selection.take(saved, kNoKey, kAboveAllKeys, kBatch);
   }
   for (int place = count + threadIdx.x; place < image.max_count; place += kBatch)
     image.write(place, kGone, -1);
@@ -172,7 +174,7 @@ bool applies(const Call& call) {
 }
 
 size_t workspace(const Call& call) {
-  return shortlist_bytes(call) + Remembered::kWordsPerCandidate * call.inputs[1].bytes();
+  return shortlist_bytes(call) + SavedScores::kWordsPerCandidate * call.inputs[1].bytes();
 }
 
 }  // namespace

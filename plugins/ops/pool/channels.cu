@@ -1,6 +1,8 @@
 // Channels-last pooling with small windows of up to three axes. A thread takes a run of channels in
 // a few windows side by side, so that each tap has that many loads in flight. That is up to 1.4
 // times as fast as planes.cu.
+//
+// This kernel takes windows of up to kMostTaps taps that columns.cu does not.
 #include "ops/common/channel_runs.cuh"
 #include "ops/pool/pool.h"
 
@@ -10,7 +12,7 @@ namespace {
 constexpr int kWindows = 4, kMostTaps = 24;
 
 // Where a thread's first window lies.
-struct Place {
+struct Origin {
   int sample, channel, z, y, x;
 };
 
@@ -54,30 +56,30 @@ struct Windows {
         y(call.outputs[0].as<T>()),
         count(call.inputs[0][0] * slices.value * rows.value * across.value * runs.value) {}
 
-  __device__ Place place_of(int item) const {
-    Place place;
-    place.channel = take(item, runs) * kCount;
-    place.x = take(item, across) * kWindows;
-    place.y = take(item, rows);
-    place.z = take(item, slices);
-    place.sample = item;
-    return place;
+  __device__ Origin origin_of(int item) const {
+    Origin origin;
+    origin.channel = take(item, runs) * kCount;
+    origin.x = take(item, across) * kWindows;
+    origin.y = take(item, rows);
+    origin.z = take(item, slices);
+    origin.sample = item;
+    return origin;
   }
 
   // Calls visit(window number, input pixel, its values) for the taps in order. A tap outside the
   // map is skipped, or has the value `outside`.
   template <class Visit>
-  __device__ void for_each_tap(const Place& place, float outside, Visit visit) const {
+  __device__ void for_each_tap(const Origin& origin, float outside, Visit visit) const {
     const int pixels = window.z.input * window.y.input * window.x.input;
-    const T* first = x + (place.sample * pixels * pitch + place.channel);
+    const T* first = x + (origin.sample * pixels * pitch + origin.channel);
 #pragma unroll 1
     for (int tap_z = 0; tap_z < window.z.kernel; ++tap_z)
 #pragma unroll 1
       for (int tap_y = 0; tap_y < window.y.kernel; ++tap_y) {
-        const int slice = first_input(window.z, place.z) + tap_z * window.z.dilation;
-        const int row = first_input(window.y, place.y) + tap_y * window.y.dilation;
+        const int slice = first_input(window.z, origin.z) + tap_z * window.z.dilation;
+        const int row = first_input(window.y, origin.y) + tap_y * window.y.dilation;
         if (within(slice, window.z.input) && within(row, window.y.input))
-          visit_row(first, (slice * window.y.input + row) * window.x.input, place.x, outside,
+          visit_row(first, (slice * window.y.input + row) * window.x.input, origin.x, outside,
                     visit);
       }
   }
@@ -106,17 +108,17 @@ struct Windows {
   }
 
   // Within its sample.
-  __device__ int output_pixel(const Place& place) const {
-    return (place.z * window.y.output + place.y) * window.x.output + place.x;
+  __device__ int output_pixel(const Origin& origin) const {
+    return (origin.z * window.y.output + origin.y) * window.x.output + origin.x;
   }
 
-  __device__ void store(const Place& place, const float (&results)[kWindows][kCount]) const {
+  __device__ void store(const Origin& origin, const float (&results)[kWindows][kCount]) const {
     const int pixels = window.z.output * window.y.output * window.x.output;
-    T* to = y + ((place.sample * pixels + output_pixel(place)) * pitch + place.channel);
+    T* to = y + ((origin.sample * pixels + output_pixel(origin)) * pitch + origin.channel);
 #pragma unroll
     for (int at = 0; at < kWindows; ++at, to += pitch)
-      if (place.x + at < window.x.output)
-        store_channels<kCount>(to, pack<kCount, T>(results[at]), channels - place.channel);
+      if (origin.x + at < window.x.output)
+        store_channels<kCount>(to, pack<kCount, T>(results[at]), channels - origin.channel);
   }
 };
 
@@ -132,21 +134,21 @@ struct Averages : Windows<T, kCount> {
         divisor(shape.divisor) {}
 
   __device__ void operator()(int item) const {
-    const Place place = this->place_of(item);
+    const Origin origin = this->origin_of(item);
     float sums[kWindows][kCount] = {};
-    this->for_each_tap(place, 0, [&](int at, int, const float* values) {
+    this->for_each_tap(origin, 0, [&](int at, int, const float* values) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c) sums[at][c] += values[c];
     });
-    const float rows = float(count_taps(counted.z, place.z)) * count_taps(counted.y, place.y);
+    const float rows = float(count_taps(counted.z, origin.z)) * count_taps(counted.y, origin.y);
 #pragma unroll
     for (int at = 0; at < kWindows; ++at) {
       const float share =
-          1 / (divisor ? divisor : max(rows * count_taps(counted.x, place.x + at), 1.0f));
+          1 / (divisor ? divisor : max(rows * count_taps(counted.x, origin.x + at), 1.0f));
 #pragma unroll
       for (float& sum : sums[at]) sum *= share;
     }
-    this->store(place, sums);
+    this->store(origin, sums);
   }
 };
 
@@ -155,16 +157,16 @@ struct Maxima : Windows<T, kCount> {
   using Windows<T, kCount>::Windows;
 
   __device__ void operator()(int item) const {
-    const Place place = this->place_of(item);
+    const Origin origin = this->origin_of(item);
     float best[kWindows][kCount];
 #pragma unroll
     for (int at = 0; at < kWindows * kCount; ++at) best[at / kCount][at % kCount] = -INFINITY;
-    this->for_each_tap(place, -INFINITY, [&](int at, int, const float* values) {
+    this->for_each_tap(origin, -INFINITY, [&](int at, int, const float* values) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
         if (replaces(values[c], best[at][c])) best[at][c] = values[c];
     });
-    this->store(place, best);
+    this->store(origin, best);
   }
 };
 
@@ -182,15 +184,15 @@ struct IndexedMaxima : Windows<T, kCount> {
         in_runs(has_index_runs(call.outputs[1], kCount)) {}
 
   __device__ void operator()(int item) const {
-    const Place place = this->place_of(item);
+    const Origin origin = this->origin_of(item);
     float best[kWindows][kCount];
     // If every value is -infinity, the first wins. A window that misses the map has the index -1.
     const Volume& window = this->window;
-    const int slice = first_inside(window.z, place.z), row = first_inside(window.y, place.y);
+    const int slice = first_inside(window.z, origin.z), row = first_inside(window.y, origin.y);
     int where[kWindows][kCount];
 #pragma unroll
     for (int at = 0; at < kWindows; ++at) {
-      const int column = first_inside(window.x, place.x + at);
+      const int column = first_inside(window.x, origin.x + at);
       const int pixel = (slice * window.y.input + row) * window.x.input + column;
 #pragma unroll
       for (int c = 0; c < kCount; ++c) {
@@ -198,7 +200,7 @@ struct IndexedMaxima : Windows<T, kCount> {
         where[at][c] = (slice | row | column) < 0 ? -1 : pixel;
       }
     }
-    this->for_each_tap(place, -INFINITY, [&](int at, int pixel, const float* values) {
+    this->for_each_tap(origin, -INFINITY, [&](int at, int pixel, const float* values) {
 #pragma unroll
       for (int c = 0; c < kCount; ++c) {
         const bool wins = replaces(values[c], best[at][c]);
@@ -206,24 +208,24 @@ struct IndexedMaxima : Windows<T, kCount> {
         where[at][c] = wins ? pixel : where[at][c];
       }
     });
-    this->store(place, best);
+    this->store(origin, best);
 
-    const int base = (place.sample * this->channels + place.channel) * index_step;
-    int64_t* to = &indices(place.sample, place.channel, this->output_pixel(place));
+    const int base = (origin.sample * this->channels + origin.channel) * index_step;
+    int64_t* to = &indices(origin.sample, origin.channel, this->output_pixel(origin));
 #pragma unroll
     for (int at = 0; at < kWindows; ++at, to += indices.pixel_step) {
-      if (place.x + at >= this->window.x.output) return;
+      if (origin.x + at >= this->window.x.output) return;
       const auto index = [&](int c) -> long long {
         return where[at][c] < 0 ? -1 : base + c * index_step + where[at][c];
       };
-      if (kCount > 1 && in_runs && place.channel < this->channels) {
+      if (kCount > 1 && in_runs && origin.channel < this->channels) {
 #pragma unroll
         for (int c = 0; c + 1 < kCount; c += 2)
           *reinterpret_cast<longlong2*>(to + c) = {index(c), index(c + 1)};
       } else {
 #pragma unroll
         for (int c = 0; c < kCount; ++c)
-          if (place.channel + c < this->channels) to[c * indices.channel_step] = index(c);
+          if (origin.channel + c < this->channels) to[c * indices.channel_step] = index(c);
       }
     }
   }
@@ -265,8 +267,8 @@ bool applies(const Call& call) {
   const double reach = (1.0 * window.x.kernel * window.x.dilation + kWindows * window.x.stride +
                         std::abs(window.x.pad)) *
                        call.inputs[0].pitch();
-  return call.geometry<Geometry>().window.taps <= kMostTaps && has_small_volumes(call) &&
-         window.is_modest() && call.inputs[0].stored_count() + reach < INT32_MAX;
+  return call.geometry<Geometry>().window.taps <= kMostTaps && has_32_bit_volumes(call) &&
+         window.fits_32_bits() && call.inputs[0].stored_count() + reach < INT32_MAX;
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Pooling with large windows, in two steps. A block takes some rows of the output. For each, it
 // reduces the windows' part of every input column into shared memory, and then merges the columns
 // of each window. Overlapping windows share the first step, and a huge one gets many threads.
+//
+// This kernel serves either layout and any rank. is_worth_two_steps() says when it is chosen.
 #include "ops/pool/plane_group.cuh"
 
 namespace trt_plugins::pool {

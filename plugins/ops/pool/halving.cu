@@ -1,5 +1,6 @@
-// 2 x 2 pooling at stride 2. A thread takes two windows side by side, so their indices are one
-// 16-byte store, in two rows of windows, so that enough loads are in flight.
+// Row-major 2 x 2 pooling at stride 2, without padding, for which it is the first choice. A thread
+// takes two windows side by side, so their indices are one 16-byte store, in two rows of windows,
+// so that enough loads are in flight.
 #include "ops/common/vector.cuh"
 #include "ops/pool/pool.h"
 
@@ -48,11 +49,12 @@ struct Halve : Plain<T> {
         int where = 0;
 #pragma unroll
         for (int tap = 1; tap < 4; ++tap) {
-          const float value = values[2 * row + tap / 2][2 * at + tap % 2];
+          const int tap_y = tap / 2, tap_x = tap % 2;
+          const float value = values[2 * row + tap_y][2 * at + tap_x];
           sum += value;
           if (!replaces(value, best)) continue;
           best = value;
-          where = tap / 2 * along_x.input + tap % 2;
+          where = tap_y * along_x.input + tap_x;
         }
         results[at] = this->mode == Mode::Max ? best : sum / 4;
         indices[at] = this->index_base(plane) + (corner + 2 * (row * along_x.input + at) + where);

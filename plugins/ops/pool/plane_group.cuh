@@ -10,8 +10,9 @@ namespace trt_plugins::pool {
 // A group has this many planes, or two where that would leave too few threads or planes.
 constexpr int kMostPlanes = 8, kFewPlanes = 2;
 
-// How the channels are dealt to threads. Channels-last, `lanes` adjacent threads share a pixel.
-// Each has adjacent channels if those are whole, aligned words, and otherwise every `lanes`-th.
+// How the channels are divided among threads. Channels-last, `lanes` adjacent threads share a
+// pixel. Each has adjacent channels if those are whole, aligned words, and otherwise every
+// `lanes`-th.
 struct PlaneGroups : Windows {
   bool channels_last, has_words, has_index_words;
   Divisor lanes, groups;

@@ -1,4 +1,6 @@
 // Pooling with any window and rank, tap by tap. A thread takes one window in a group of planes.
+//
+// This kernel serves either layout, and takes what the other tuned kernels do not.
 #include "ops/pool/plane_group.cuh"
 
 namespace trt_plugins::pool {

@@ -1,3 +1,4 @@
+// Max and average pooling of any rank: the geometry and the plain kernel.
 #pragma once
 
 #include "ops/common/index_scope.h"

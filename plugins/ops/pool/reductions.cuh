@@ -60,13 +60,13 @@ struct Windows {
   static bool fit(const Call& call) {
     const auto& shape = call.geometry<Geometry>();
     const Tensor &x = call.inputs[0], &y = call.outputs[0];
-    const auto is_modest = [](const Axis& axis) {
+    const auto fits_32_bits = [](const Axis& axis) {
       return 1.0 * axis.kernel * axis.dilation + 1.0 * axis.output * axis.stride +
                  std::abs(axis.pad) <
              kMaxTunedOffset;
     };
     const int64_t pixel_step = x.is_channels_last() ? x.pitch() : 1;
-    return std::ranges::all_of(shape.window.axes, is_modest) && shape.planes < kMaxTunedOffset &&
+    return std::ranges::all_of(shape.window.axes, fits_32_bits) && shape.planes < kMaxTunedOffset &&
            std::max(x.count(2), y.count(2)) * pixel_step < kMaxTunedOffset &&
            (x.is_channels_last() || !call.outputs.back().is_channels_last());
   }

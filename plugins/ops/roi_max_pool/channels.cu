@@ -1,6 +1,6 @@
 // Channels-last ROI pooling straight from the map, whatever its size. A block takes some bins of
 // one box in a slice of the channels, so the pixels that adjacent bins share are in its L1 cache.
-// Staging planes in shared memory, as the row-major kernel does, scatters the stores, and was 2 to
+// Staging planes in shared memory, as the row-major kernel does, scatters the stores, and is 2 to
 // 10 times slower. A row-major map that is too large for that kernel is copied to channels-last.
 #include "ops/common/channel_runs.cuh"
 #include "ops/common/staged_maps.cuh"
@@ -60,8 +60,10 @@ __device__ __forceinline__ void search(const T* x, const Bin& bin, int row_step,
           if (exists) square[run][at] = load_channels<kCount>(from + run * kWarp * kCount);
       }
 #pragma unroll
-      for (int at = 0; at < 4 * kRuns; ++at)
-        best[at / 4] = maximum<T>(best[at / 4], square[at / 4][at % 4]);
+      for (int at = 0; at < 4 * kRuns; ++at) {
+        const int run = at / 4, pixel = at % 4;
+        best[run] = maximum<T>(best[run], square[run][pixel]);
+      }
     }
 }
 
@@ -93,7 +95,7 @@ __global__ void __launch_bounds__(kThreads)
     if (!bin.is_empty)
       search<T, kCount>(x + channel, bin, shape.width * split.pitch, split.pitch, best);
     if constexpr (kGivesRowMajor) {
-      turned_tile::put<T>(count, at, best[0]);
+      transposed_tile::put<T>(count, at, best[0]);
     } else {
       T* to = y + first_output * split.pitch + channel + at * split.pitch;
 #pragma unroll
@@ -104,8 +106,8 @@ __global__ void __launch_bounds__(kThreads)
   }
   if constexpr (kGivesRowMajor) {
     const int first = slice * slice_channels;
-    turned_tile::write(y + (int64_t{box} * shape.channels + first) * count, count,
-                       shape.channels - first);
+    transposed_tile::write(y + (int64_t{box} * shape.channels + first) * count, count,
+                           shape.channels - first);
   }
 }
 
@@ -125,7 +127,7 @@ void launch_bins(void (*kernel)(Geometry, Split, const T*, T*), const Call& call
   const unsigned together = ceil_div(bins, ceil_div(bins, kThreads / lanes));
   const Split split{pitch, bins, shape.box_count, parts, shape.bins_x};
   const size_t shared_bytes =
-      call.outputs[0].is_channels_last() ? 0 : turned_tile::shared_bytes(lanes, bins);
+      call.outputs[0].is_channels_last() ? 0 : transposed_tile::shared_bytes(lanes, bins);
   launch(kernel, call, {int64_t{shape.box_count} * parts * slices, {lanes, together}, shared_bytes},
          shape, split, x.as<T>(), call.outputs[0].as<T>());
 }
@@ -149,8 +151,9 @@ void run_on_copy(const Call& call) {
   const Tensor x = stage_channels_last(call, call.inputs.first(1))[0];
   with_feature_type(call, [&]<class T>(T) {
     constexpr int kCount = kPerVector<T>;
-    const unsigned lanes = std::min<unsigned>(lanes_for(x.pitch() / kCount, kCount),
-                                              turned_tile::most_vectors(call.outputs[0].count(2)));
+    const unsigned lanes =
+        std::min<unsigned>(lanes_for(x.pitch() / kCount, kCount),
+                           transposed_tile::most_vectors(call.outputs[0].count(2)));
     launch_bins<T>(pool_bins<T, kCount, 1, true>, call, x, lanes, kCount);
   });
 }

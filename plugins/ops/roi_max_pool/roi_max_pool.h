@@ -1,3 +1,5 @@
+// ROI max pooling: its geometry and its plain kernel. Each box is cut into a grid of bins, and each
+// bin gives the maximum of its pixels in every channel.
 #pragma once
 
 #include <cfloat>

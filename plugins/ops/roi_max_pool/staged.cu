@@ -1,5 +1,8 @@
-// Boxes overlap, so every feature is read many times. A block holds the planes of a few channels in
-// shared memory, and each thread takes the same bin of box after box.
+// Row-major ROI pooling. Boxes overlap, so every feature is read many times. A block holds the
+// planes of a few channels in shared memory, and each thread takes the same bin of box after box.
+//
+// This kernel takes calls with up to 1024 bins per box if a row of the map fits in shared memory,
+// unless channels.cu finds the map worth copying.
 #include "ops/common/pipeline.cuh"
 #include "ops/roi_max_pool/staged_plane.cuh"
 
@@ -19,26 +22,27 @@ struct alignas(8) Header {
 };
 static_assert(sizeof(Header) == sizeof(Edge));
 
-// A box's outputs of a block's channels are contiguous. Where they are whole vectors, threads trade
-// values through two alternating buffers to write them as such: unaligned stores are half as fast.
+// A box's outputs of a block's channels are contiguous. Where they are whole vectors, threads
+// exchange values through two alternating buffers to write them as such: unaligned stores are half
+// as fast.
 enum class Writing { Vectors, Elements, Bands };
-constexpr int kValuesPerTrade = 8;
+constexpr int kValuesPerExchange = 8;
 
 // The boxes that are listed from the byte `first` to `end`, and a thread's place among their bins.
 struct Round {
   int first, end, advance;
-  int bins, bin, bin_y, own, to_rows, to_columns;
+  int bins, bin, bin_y, own, rows_offset, columns_offset;
 
   __device__ Round(const Geometry& shape, const Split& split, int count)
-      : first(split.to_list),
-        end(first + count * split.record),
-        advance(kThreads / shape.bins() * split.record),
+      : first(split.list_start),
+        end(first + count * split.record_bytes),
+        advance(kThreads / shape.bins() * split.record_bytes),
         bins(shape.bins()),
         bin(threadIdx.x % bins),
         bin_y(bin / shape.bins_x),
-        own(threadIdx.x / bins * split.record),
-        to_rows((1 + bin_y) * sizeof(Edge)),
-        to_columns((1 + shape.bins_y + bin % shape.bins_x) * sizeof(Edge)) {
+        own(threadIdx.x / bins * split.record_bytes),
+        rows_offset((1 + bin_y) * sizeof(Edge)),
+        columns_offset((1 + shape.bins_y + bin % shape.bins_x) * sizeof(Edge)) {
     if (own >= advance) own = end;
   }
 };
@@ -46,8 +50,8 @@ struct Round {
 template <class T>
 __device__ __forceinline__ void pool_to_vectors(const Geometry& shape, const Split& split,
                                                 const Round& round, T* output) {
-  constexpr int kBatch = kValuesPerTrade / kPerVector<T>, kBuffer = kThreads * sizeof(uint4);
-  int traded = split.to_trade + (threadIdx.x - round.bin) * sizeof(uint4),
+  constexpr int kBatch = kValuesPerExchange / kPerVector<T>, kBuffer = kThreads * sizeof(uint4);
+  int exchange_offset = split.exchange_start + (threadIdx.x - round.bin) * sizeof(uint4),
       to_other = kBatch * kBuffer;
   output += round.bin * kPerVector<T>;
   for (int first = round.first; first < round.end; first += kBatch * round.advance) {
@@ -55,11 +59,12 @@ __device__ __forceinline__ void pool_to_vectors(const Geometry& shape, const Spl
     for (int turn = 0; turn < kBatch; ++turn) {
       const int at = first + turn * round.advance + round.own;
       if (at >= round.end) break;
-      const auto values = bits_as<Channels<T>>(search<T>(split, shared_at<Edge>(at + round.to_rows),
-                                                         shared_at<Edge>(at + round.to_columns)));
+      const auto values =
+          bits_as<Channels<T>>(search<T>(split, shared_at<Edge>(at + round.rows_offset),
+                                         shared_at<Edge>(at + round.columns_offset)));
 #pragma unroll
       for (int c = 0; c < kPerVector<T>; ++c)
-        shared_at<T>(traded + turn * kBuffer + (c * round.bins + round.bin) * sizeof(T)) =
+        shared_at<T>(exchange_offset + turn * kBuffer + (c * round.bins + round.bin) * sizeof(T)) =
             values.at[c];
     }
     if constexpr (kHasBulkCopies) {
@@ -72,13 +77,13 @@ __device__ __forceinline__ void pool_to_vectors(const Geometry& shape, const Spl
       const int at = first + turn * round.advance + round.own;
       if (at >= round.end || (kHasBulkCopies && round.bin > 0)) break;
       T* to = advanced(output, shared_at<Header>(at).box, shape.channels * round.bins);
-      const uint4* from = &shared_at<uint4>(traded + turn * kBuffer) + round.bin;
+      const uint4* from = &shared_at<uint4>(exchange_offset + turn * kBuffer) + round.bin;
       if constexpr (kHasBulkCopies)
         store_bulk(to, from, round.bins * sizeof(uint4));
       else
         __stcs(reinterpret_cast<uint4*>(to), *from);
     }
-    traded += to_other;
+    exchange_offset += to_other;
     to_other = -to_other;
   }
   if constexpr (kHasBulkCopies) await_bulk_stores();
@@ -89,8 +94,8 @@ __device__ __forceinline__ void pool_to_elements(const Geometry& shape, const Sp
                                                  const Round& round, Band band, int channels,
                                                  T* output) {
   for (int at = round.first + round.own; at < round.end; at += round.advance) {
-    const Edge rows = shared_at<Edge>(at + round.to_rows),
-               columns = shared_at<Edge>(at + round.to_columns);
+    const Edge rows = shared_at<Edge>(at + round.rows_offset),
+               columns = shared_at<Edge>(at + round.columns_offset);
     const int box = shared_at<Header>(at).box;
     T* to = advanced(output + round.bin, box, shape.channels * round.bins);
     uint4 best = search<T>(split, rows, columns);
@@ -116,35 +121,35 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int end_box = min(first_box + split.boxes, shape.box_count);
   const int channels = shape.channels - first_channel;
   x += (int64_t{sample} * shape.channels + first_channel) * shape.plane();
-  const int list = split.to_list;
-  int& listed = shared_at<int>(list + split.round_boxes * split.record);
+  const int list = split.list_start;
+  int& listed = shared_at<int>(list + split.round_boxes * split.record_bytes);
 
   if (threadIdx.x == 0) listed = 0;
   for (int top = 0; top < (kWriting == Writing::Bands ? shape.height : 1); top += split.band_rows) {
     const Band band{top, min(top + split.band_rows, shape.height)};
     int box = first_box + threadIdx.x;
     // Fetched ahead, since staging takes about as long.
-    int owner = box < end_box ? shape.sample_of(box) : 0;
+    int box_sample = box < end_box ? shape.sample_of(box) : 0;
     stage(shape, split, x + top * shape.width, channels, band.bottom - top);
     for (bool is_full = true; is_full;) {
       // A thread lists its boxes of this image until the round is full. A box of no image has only
       // empty bins, which the first image's blocks write.
       while (box < end_box) {
-        if (max(owner, 0) == sample && band.takes(shape, box)) {
+        if (max(box_sample, 0) == sample && band.takes(shape, box)) {
           const int slot = atomicAdd(&listed, 1);
           if (slot >= split.round_boxes) break;
-          shared_at<Header>(list + slot * split.record) = {box, owner >= 0};
+          shared_at<Header>(list + slot * split.record_bytes) = {box, box_sample >= 0};
         }
-        if ((box += kThreads) < end_box) owner = shape.sample_of(box);
+        if ((box += kThreads) < end_box) box_sample = shape.sample_of(box);
       }
       __syncthreads();
       is_full = listed > split.round_boxes;
       const int count = min(listed, split.round_boxes);
       for (int at = threadIdx.x; at < count * split.edges.value; at += kThreads) {
         int slot = at;
-        const int number = take(slot, split.edges), record = list + slot * split.record;
-        const Header header = shared_at<Header>(record);
-        shared_at<Edge>(record + (1 + number) * sizeof(Edge)) =
+        const int number = take(slot, split.edges), record_bytes = list + slot * split.record_bytes;
+        const Header header = shared_at<Header>(record_bytes);
+        shared_at<Edge>(record_bytes + (1 + number) * sizeof(Edge)) =
             header.has_image ? edge_of(shape, split, band, header.box, number) : Edge{0, -1};
       }
       __syncthreads();
@@ -179,15 +184,16 @@ void run(const Call& call) {
       2 * shape.height <= rows || (shape.height > rows && rows >= kLeastRowsForSquares);
   const int bands = ceil_div(shape.height, has_squares ? rows / 2 : rows);
   const int band_rows = ceil_div(shape.height, bands), pitch = shape.width * sizeof(uint4);
-  const int to_squares = has_squares ? band_rows * pitch : 0,
-            record = sizeof(Header) + edges * sizeof(Edge);
-  const int to_trade = to_squares + band_rows * pitch,
-            trade_bytes = 2 * kThreads * kValuesPerTrade * size_of(call.type());
-  const bool trades = bands == 1 && shape.channels * size_of(call.type()) % sizeof(uint4) == 0 &&
-                      call.outputs[0].aligned(16) &&
-                      to_trade + trade_bytes + kLeastRoundBytes <= device_limits().shared_bytes;
-  const int to_list = to_trade + (trades ? trade_bytes : 0);
-  const size_t fixed_bytes = to_list + sizeof(int);
+  const int squares_start = has_squares ? band_rows * pitch : 0,
+            record_bytes = sizeof(Header) + edges * sizeof(Edge);
+  const int exchange_start = squares_start + band_rows * pitch,
+            exchange_bytes = 2 * kThreads * kValuesPerExchange * size_of(call.type());
+  const bool exchanges =
+      bands == 1 && shape.channels * size_of(call.type()) % sizeof(uint4) == 0 &&
+      call.outputs[0].aligned(16) &&
+      exchange_start + exchange_bytes + kLeastRoundBytes <= device_limits().shared_bytes;
+  const int list_start = exchange_start + (exchanges ? exchange_bytes : 0);
+  const size_t fixed_bytes = list_start + sizeof(int);
   with_feature_type(call, [&]<class T>(T) {
     const int vectors = ceil_div(shape.channels, kPerVector<T>);
     const int64_t planes = int64_t{vectors} * shape.batch;
@@ -196,15 +202,15 @@ void run(const Call& call) {
         std::min(shape.plane() * shape.batch / shape.bins() + 1, kMaxTunedOffset);
     const int boxes = items_per_block(shape.box_count, 1, planes, 1, staging_cost);
     const int round_boxes =
-        std::min({boxes, kThreads, int(device_limits().shared_bytes - fixed_bytes) / record});
-    const Split split{vectors,     boxes,      ceil_div(shape.box_count, boxes),
-                      round_boxes, band_rows,  pitch,
-                      record,      to_squares, to_trade,
-                      to_list,     edges};
-    launch(trades      ? pool_bins<T, Writing::Vectors>
+        std::min({boxes, kThreads, int(device_limits().shared_bytes - fixed_bytes) / record_bytes});
+    const Split split{vectors,      boxes,         ceil_div(shape.box_count, boxes),
+                      round_boxes,  band_rows,     pitch,
+                      record_bytes, squares_start, exchange_start,
+                      list_start,   edges};
+    launch(exchanges   ? pool_bins<T, Writing::Vectors>
            : bands > 1 ? pool_bins<T, Writing::Bands>
                        : pool_bins<T, Writing::Elements>,
-           call, {planes * split.chunks, kThreads, fixed_bytes + round_boxes * record}, shape,
+           call, {planes * split.chunks, kThreads, fixed_bytes + round_boxes * record_bytes}, shape,
            split, call.inputs[0].as<T>(), call.outputs[0].as<T>());
   });
 }

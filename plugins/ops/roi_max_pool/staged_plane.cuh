@@ -1,6 +1,6 @@
 // A plane in shared memory, as a 16-byte vector of channels per pixel, and the search of a bin in
-// it. A second plane holds the maxima of 2 x 2 pixels, which cover a larger bin in a quarter of the
-// reads. A map that does not fit is taken in bands of rows.
+// it. A second plane holds the maxima of 2 x 2 pixels, the "squares", which cover a larger bin in a
+// quarter of the reads. A map that does not fit is taken in bands of rows.
 #pragma once
 
 #include "ops/roi_max_pool/maximum.cuh"
@@ -18,9 +18,9 @@ struct alignas(8) Edge {
 
 struct Split {
   int vectors, boxes, chunks, round_boxes, band_rows;
-  // In bytes: a row, a box's list, and where the squares (0 if none), the trade and the lists
-  // start.
-  int pitch, record, to_squares, to_trade, to_list;
+  // In bytes: a row, a box's list, and where the squares (0 if none), the exchange buffers and the
+  // lists start.
+  int pitch, record_bytes, squares_start, exchange_start, list_start;
   Divisor edges;
 };
 
@@ -61,12 +61,12 @@ template <class T>
 __device__ __forceinline__ void stage(const Geometry& shape, const Split& split, const T* x,
                                       int channels, int rows) {
   const int width = shape.width, count = rows * width;
-  uint4 *pixels = dynamic_shared<uint4>(), *squares = &shared_at<uint4>(split.to_squares);
+  uint4 *pixels = dynamic_shared<uint4>(), *squares = &shared_at<uint4>(split.squares_start);
 #pragma unroll 3
   for (int at = threadIdx.x; at < count; at += kThreads)
     pixels[at] = maximum<T>(gather(x + at, shape.plane(), channels), lowest<T, kPerVector<T>>());
   __syncthreads();
-  for (int at = threadIdx.x; split.to_squares && at + width + 1 < count; at += kThreads)
+  for (int at = threadIdx.x; split.squares_start && at + width + 1 < count; at += kThreads)
     squares[at] = maximum<T>(maximum<T>(pixels[at], pixels[at + 1]),
                              maximum<T>(pixels[at + width], pixels[at + width + 1]));
 }
@@ -100,8 +100,8 @@ template <class T>
 __device__ __forceinline__ uint4 search(const Split& split, Edge rows, Edge columns) {
   if ((rows.reach | columns.reach) < 0) return {};
   int first = rows.first + columns.first, down = split.pitch, across = sizeof(uint4);
-  if (split.to_squares && min(rows.reach, columns.reach) > 0) {
-    first += split.to_squares;
+  if (split.squares_start && min(rows.reach, columns.reach) > 0) {
+    first += split.squares_start;
     rows.reach -= down;
     columns.reach -= across;
     down *= 2;

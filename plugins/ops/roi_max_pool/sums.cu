@@ -1,5 +1,8 @@
 // The gradient, where a few channels of the map and their sums fit in shared memory. A thread finds
 // the maxima of one bin again, and adds its gradient there. Global atomics take four times as long.
+//
+// A block takes those channels of one image, under a share of the boxes. This kernel serves either
+// layout.
 #include "ops/roi_max_pool/gradient.h"
 #include "ops/roi_max_pool/maximum.cuh"
 
@@ -119,7 +122,6 @@ __device__ __forceinline__ void add_at(float* sums, Run<kWords> pixels, Run<kWor
 template <class T, int kWords>
 __global__ void __launch_bounds__(kThreads, 1)
     add_to_maxima(const __grid_constant__ Gradient<T> shape, const __grid_constant__ Split split) {
-  using Pixel = Word<sizeof(T)>;
   constexpr int kCount = 4 * kWords / sizeof(T);
   const int pixels = shape.plane();
   Run<kWords>* plane = dynamic_shared<Run<kWords>>();

@@ -1,5 +1,7 @@
 // On channels-last maps, a bin's cells and weights are listed once, and serve each vector of
 // channels. Row-major maps are first copied to that layout.
+#include <memory>
+
 #include "ops/common/simd.h"
 #include "ops/common/transposed.h"
 #include "ops/roi_pyramid/roi_pyramid.h"

@@ -10,11 +10,11 @@ template <class Real, class Visit>
 HOST_DEVICE void for_each_weight(const Axis& axis, int bin, Visit visit) {
   const Span samples = axis.worth_visiting(bin);
   for (int number = samples.begin; number < samples.end;) {
-    const Between first = axis.sample(bin, number++, axis.samples);
+    const Neighbours first = axis.sample(bin, number++, axis.samples);
     if (!first.is_inside) continue;
     Real of_low = 1 - first.high_weight, of_high = first.high_weight;
     for (; number < samples.end; ++number) {
-      const Between next = axis.sample(bin, number, axis.samples);
+      const Neighbours next = axis.sample(bin, number, axis.samples);
       if (!next.is_inside || next.low != first.low) break;
       of_low += 1 - next.high_weight;
       of_high += next.high_weight;

@@ -1,6 +1,9 @@
 // RoIAlign's gradient. A block takes a square of the map, and a thread keeps one channel of it in
 // registers while it goes through the boxes that reach there. A bin's weights are a product of
 // those along each axis, which one warp works out for the whole block.
+//
+// This kernel serves either layout, and takes the mode "average" with up to 32 bins along each
+// axis.
 #include "ops/common/vector.cuh"
 #include "ops/roi_pyramid/gradient.h"
 
@@ -9,13 +12,13 @@ namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp, kSide = 8, kMostBins = kWarp;
 constexpr int kBlocksPerMultiprocessor = 2;
-// A square of bins with this side is loaded together. Row by row was up to twice as slow, and
-// prefetching whole boxes gained nothing.
+// A square of bins with this side is loaded together. Row by row is up to twice as slow, and
+// prefetching whole boxes gains nothing.
 constexpr int kAhead = 4;
 
 struct Tiling {
   // Where the squares are too few to fill the GPU, several blocks share the boxes of each.
-  Divisor shares, slabs, across, down;
+  Divisor shares, channel_blocks, across, down;
   int height, width;
 };
 
@@ -26,19 +29,22 @@ struct alignas(16) Weights {
   Span bins;
 
   // A warp calls this, with a lane for each bin.
-  __device__ void work_out(const Axis& axis, int bin_count, int first_cell, float factor) {
+  __device__ void compute(const Axis& axis, int bin_count, int first_cell, float factor) {
     const int bin = threadIdx.x % kWarp;
-    bool gives = false;
+    bool contributes = false;
     if (bin < bin_count) {
       for (float& weight : of_bin[bin]) weight = 0;
       for_each_weight<float>(axis, bin, [&](int cell, float weight) {
         if (!within(cell - first_cell, kSide)) return;
         of_bin[bin][cell - first_cell] += weight * factor;
-        gives = true;
+        contributes = true;
       });
     }
-    const unsigned givers = __ballot_sync(kWholeWarp, gives);
-    if (bin == 0) bins = givers ? Span{__ffs(givers) - 1, kWarp - __clz(givers)} : Span{};
+    const unsigned contributing_lanes = __ballot_sync(kWholeWarp, contributes);
+    if (bin == 0)
+      bins = contributing_lanes
+                 ? Span{__ffs(contributing_lanes) - 1, kWarp - __clz(contributing_lanes)}
+                 : Span{};
   }
 
   __device__ __forceinline__ void read(int bin, float (&weights)[kSide]) const {
@@ -84,8 +90,10 @@ __device__ __forceinline__ void add_box(const T* grad, int bin_step, int bins_x,
         }
         y.read(top + i, weights);
 #pragma unroll
-        for (int cell = 0; cell < kSide * kSide; ++cell)
-          sums[cell / kSide][cell % kSide] += weights[cell / kSide] * of_row[cell % kSide];
+        for (int cell = 0; cell < kSide * kSide; ++cell) {
+          const int row = cell / kSide, column = cell % kSide;
+          sums[row][column] += weights[row] * of_row[column];
+        }
       }
     }
 }
@@ -97,7 +105,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   __shared__ int listed[kThreads], count;
   int sample = blockIdx.x;
   const int share = take(sample, tiling.shares), shares = tiling.shares.value;
-  const int channel = take(sample, tiling.slabs) * kThreads + threadIdx.x;
+  const int channel = take(sample, tiling.channel_blocks) * kThreads + threadIdx.x;
   const int left = take(sample, tiling.across) * kSide, top = take(sample, tiling.down) * kSide;
   const int warp = threadIdx.x / kWarp;
 
@@ -116,8 +124,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     for (int first = 0; first < boxes; first += kWarps) {
       if (first + warp < boxes) {
         const Region region = shape.region(listed[first + warp]);
-        along_y[warp].work_out(region.y, shape.bins_y, top, 1 / region.divisor());
-        along_x[warp].work_out(region.x, shape.bins_x, left, 1);
+        along_y[warp].compute(region.y, shape.bins_y, top, 1 / region.divisor());
+        along_x[warp].compute(region.x, shape.bins_x, left, 1);
       }
       __syncthreads();
       for (int at = 0; channel < shape.channels && at < min(kWarps, boxes - first); ++at)
@@ -159,16 +167,16 @@ bool applies(const Call& call) {
 
 void run(const Call& call) {
   const Tensor& level = call.outputs[0];
-  const int height = level[2], width = level[3], slabs = ceil_div(level[1], kThreads);
+  const int height = level[2], width = level[3], channel_blocks = ceil_div(level[1], kThreads);
   const int across = ceil_div(width, kSide), down = ceil_div(height, kSide);
   constexpr int kLeastBoxes = 2 * kWarps;
-  const int64_t blocks = level[0] * slabs * across * down;
+  const int64_t blocks = level[0] * channel_blocks * across * down;
   const int shares = clamp(kBlocksPerMultiprocessor * device_limits().multiprocessors / blocks, 1,
                            ceil_div(call.inputs[0][0], kLeastBoxes));
   if (shares > 1) clear(call, level.data, level.bytes());
   with_feature_type(call, [&]<class T>(T) {
     launch(gather_boxes<T>, call, {blocks * shares, kThreads}, Gradient<T>(call),
-           {shares, slabs, across, down, height, width});
+           {shares, channel_blocks, across, down, height, width});
   });
 }
 

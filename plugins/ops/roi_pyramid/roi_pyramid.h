@@ -1,3 +1,5 @@
+// RoIAlign and ROI max pooling over a feature pyramid: the geometry and the plain kernel. A box's
+// area chooses its level, and the box is cut into a grid of bins there.
 #pragma once
 
 #include <cfloat>
@@ -11,7 +13,7 @@ enum class Mode { Average, Max };
 constexpr int kFirstLevel = 1, kMostLevels = kMaxInputs - kFirstLevel;
 
 // The two cells that a sample lies between on one axis.
-struct Between {
+struct Neighbours {
   bool is_inside;
   int low, high;
   float high_weight;
@@ -25,7 +27,7 @@ struct Axis {
   HOST_DEVICE float bin_start(int bin) const { return start + rounded_product(bin, bin_size); }
 
   // `count` is `samples`, which a caller may know at compile time.
-  HOST_DEVICE Between sample(int bin, int number, int count) const {
+  HOST_DEVICE Neighbours sample(int bin, int number, int count) const {
     const float position = bin_start(bin) + rounded_product(number + 0.5f, bin_size) / count;
     const float clamped = clamp(position, 0, size - 1);
     const int low = clamp(int(clamped), 0, size - 1);
@@ -102,17 +104,17 @@ struct Geometry {
   HOST_DEVICE void for_each_tap(const Region& region, int bin_y, int bin_x, Visit visit) const {
     const Span rows = region.y.worth_visiting(bin_y), columns = region.x.worth_visiting(bin_x);
     for (int row = rows.begin; row < rows.end; ++row) {
-      const Between y = region.y.sample(bin_y, row, region.y.samples);
+      const Neighbours y = region.y.sample(bin_y, row, region.y.samples);
       NO_UNROLL
       for (int column = columns.begin; y.is_inside && column < columns.end; ++column) {
-        const Between x = region.x.sample(bin_x, column, region.x.samples);
+        const Neighbours x = region.x.sample(bin_x, column, region.x.samples);
         if (x.is_inside) for_each_corner<Offset>(y, x, region.level.width, visit);
       }
     }
   }
 
   template <class Offset, class Visit>
-  HOST_DEVICE static void for_each_corner(const Between& y, const Between& x, Offset width,
+  HOST_DEVICE static void for_each_corner(const Neighbours& y, const Neighbours& x, Offset width,
                                           Visit visit) {
     visit(y.low * width + x.low, (1 - y.high_weight) * (1 - x.high_weight));
     visit(y.low * width + x.high, (1 - y.high_weight) * x.high_weight);

@@ -1,6 +1,6 @@
 // A block pools a tile of one box's bins from channels-last maps, and a thread takes a vector of
-// channels. Row-major maps are first copied to that layout, and their results turn in shared
-// memory.
+// channels. Row-major maps are first copied to that layout, and their results are transposed back
+// in shared memory. can_stage() says when that copy is made.
 #include "ops/common/staged_maps.cuh"
 #include "ops/roi_pyramid/roi_pyramid.h"
 
@@ -11,7 +11,7 @@ constexpr int kThreads = 256, kMostBins = 64, kVectorBytes = 16;
 
 // A block takes `bins` bins, and blockDim.x of a pixel's `vectors`.
 struct Tiling {
-  int vectors, slabs, tiles, bins;
+  int vectors, channel_blocks, tiles, bins;
   Divisor bins_x;
 };
 
@@ -38,7 +38,7 @@ struct alignas(16) Taps {
     };
     if (axis.samples > kMost) listed = kMost + 1;
     for (int number = 0; number < axis.samples && listed <= kMost; ++number)
-      if (const Between sample = axis.sample(bin, number, axis.samples); sample.is_inside) {
+      if (const Neighbours sample = axis.sample(bin, number, axis.samples); sample.is_inside) {
         add(sample.low, 1 - sample.high_weight);
         add(sample.high, sample.high_weight);
       }
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     pool_tiles(const Geometry shape, const Tiling tiling, T* output) {
   unsigned box = blockIdx.x;
   const int first_bin = take(box, tiling.tiles) * tiling.bins;
-  const int first_vector = take(box, tiling.slabs) * blockDim.x;
+  const int first_vector = take(box, tiling.channel_blocks) * blockDim.x;
   const int bins = min(tiling.bins, shape.bins() - first_bin);
   const int first = (first_vector + threadIdx.x) * kCount, pitch = tiling.vectors * kCount;
   const Region region = shape.region(box);
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kThreads, 4)
         (has_taps && average<kCount>(x, taps[bin_y], taps[shape.bins_y + bin_x], results));
     if (!is_done) shape.pool<kCount, int>(region, bin_y, bin_x, read, results);
     if constexpr (kGivesRowMajor) {
-      turned_tile::put<T>(bins, bin, pack<kCount, T>(results));
+      transposed_tile::put<T>(bins, bin, pack<kCount, T>(results));
     } else {
       for (int c = 0; c < kCount; ++c) results[c] = first + c < shape.channels ? results[c] : 0;
       store_aligned<kCount>(
@@ -138,8 +138,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   if constexpr (kGivesRowMajor) {
     const int first_channel = first_vector * kCount;
-    turned_tile::write(output + (int64_t{box} * shape.channels + first_channel) * bins, bins,
-                       shape.channels - first_channel);
+    transposed_tile::write(output + (int64_t{box} * shape.channels + first_channel) * bins, bins,
+                           shape.channels - first_channel);
   }
 }
 
@@ -147,21 +147,22 @@ __global__ void __launch_bounds__(kThreads, 4)
 template <class T, int kCount, bool kGivesRowMajor>
 void launch_tiles(const Call& call, const Geometry& shape, int pitch) {
   const int vectors = pitch / kCount;
-  const int lanes =
-      std::min({vectors, kWarp, kGivesRowMajor ? turned_tile::most_vectors(shape.bins()) : kWarp});
+  const int lanes = std::min(
+      {vectors, kWarp, kGivesRowMajor ? transposed_tile::most_vectors(shape.bins()) : kWarp});
   const int tiles = kGivesRowMajor ? 1 : ceil_div(shape.bins(), kMostBins);
   const int bins = ceil_div(shape.bins(), tiles);
   const int rounds = ceil_div(bins, kThreads / lanes);
   const Tiling tiling{vectors, ceil_div(vectors, lanes), tiles, bins, shape.bins_x};
   launch(pool_tiles<T, kCount, kGivesRowMajor>, call,
-         {int64_t{shape.box_count} * tiling.slabs * tiles, dim3(lanes, ceil_div(bins, rounds)),
-          kGivesRowMajor ? turned_tile::shared_bytes(lanes, bins) : 0},
+         {int64_t{shape.box_count} * tiling.channel_blocks * tiles,
+          dim3(lanes, ceil_div(bins, rounds)),
+          kGivesRowMajor ? transposed_tile::shared_bytes(lanes, bins) : 0},
          shape, tiling, call.outputs[0].as<T>());
 }
 
 std::span<const Tensor> levels_of(const Call& call) { return call.inputs.subspan(kFirstLevel); }
 
-bool has_narrow_offsets(const Call& call) {
+bool has_32_bit_offsets(const Call& call) {
   return std::ranges::all_of(levels_of(call), [](const Tensor& level) {
     return level.count(2) * staged_pitch(level) < kMaxTunedOffset;
   });
@@ -190,8 +191,8 @@ void run_staged(const Call& call) {
 }
 
 bool can_stage(const Call& call) {
-  return has_narrow_offsets(call) && is_worth_staging(call) &&
-         call.outputs[0].count(2) <= turned_tile::kMostBins &&
+  return has_32_bit_offsets(call) && is_worth_staging(call) &&
+         call.outputs[0].count(2) <= transposed_tile::kMostBins &&
          bytes_of_staged(levels_of(call)) <= call.workspace_limit();
 }
 
@@ -201,7 +202,7 @@ size_t staging_workspace(const Call& call) {
 
 }  // namespace
 
-const Kernel kCudaVectors{"vectors", run_on_vectors, has_narrow_offsets, nullptr,
+const Kernel kCudaVectors{"vectors", run_on_vectors, has_32_bit_offsets, nullptr,
                           Layout::ChannelsLast};
 const Kernel kCudaStaged{"staged", run_staged, can_stage, staging_workspace};
 

@@ -1,5 +1,7 @@
-// A key's place in the result is the number of keys above it. The plain kernel counts those for
-// every score. The tuned one first cuts each row down to a shortlist, with many blocks to a row.
+// The best scores of each row, in order, on the GPU. A key's place in the result is the number of
+// keys above it. The plain kernel counts those for every score. The tuned one first cuts each row
+// down to a shortlist, with many blocks to a row. It takes calls that want up to kLargestCount
+// scores.
 #include "ops/common/cuda.cuh"
 #include "ops/top_scores/top_scores.h"
 

@@ -1,6 +1,9 @@
 // Channels-last unpooling with any window of up to three axes. The output is cut into cells of one
 // stride each, so that cell q starts where source q's window does. A thread writes a run of
 // channels of one cell, from that source and from the earlier ones whose windows reach into it.
+//
+// This kernel takes calls with up to 64 pixels and 9 sources per cell. claims.cuh says what happens
+// if an index lies outside its window.
 #include "ops/common/channel_runs.cuh"
 #include "ops/unpool/claims.cuh"
 
@@ -63,7 +66,7 @@ template <class T, int kCount>
 struct Unpooling {
   Cells cells;
   // How far before a cell each of its sources lies, from the last in row-major order to the first.
-  Position behind[kMostSourcesPerCell] = {};
+  Position source_offsets[kMostSourcesPerCell] = {};
   int source_count;
   int channels, pitch, output_pixels;
   Divisor runs, output_width, output_height;
@@ -93,9 +96,9 @@ struct Unpooling {
         y(call.outputs[0].as<T>()) {
     for (int at = 0; at < source_count; ++at) {
       int rest = at;
-      behind[at].x = take(rest, cells.x.reach + 1);
-      behind[at].y = take(rest, cells.y.reach + 1);
-      behind[at].z = rest;
+      source_offsets[at].x = take(rest, cells.x.reach + 1);
+      source_offsets[at].y = take(rest, cells.y.reach + 1);
+      source_offsets[at].z = rest;
     }
   }
 
@@ -154,7 +157,8 @@ struct Unpooling {
     sources[0] = load(sample, channel, cell);
 #pragma unroll
     for (int at = 1; at < kSources; ++at) {
-      const Position source{cell.z - behind[at].z, cell.y - behind[at].y, cell.x - behind[at].x};
+      const Position source{cell.z - source_offsets[at].z, cell.y - source_offsets[at].y,
+                            cell.x - source_offsets[at].x};
       sources[at] = load(sample, channel, at < source_count ? source : Position{-1});
     }
     int targets[kSources][kCount];
@@ -194,18 +198,18 @@ __global__ void __launch_bounds__(kThreads, kSources == 1            ? 0
                                             : kSources * kCount > 16 ? 2
                                                                      : 3)
     write_cells(const __grid_constant__ Unpooling<T, kCount> unpooling, Workspace memory) {
-  bool in_doubt = false;
+  bool needs_redo = false;
 #pragma unroll 1
   for (int item = thread_index(); item < unpooling.items; item += gridDim.x * kThreads)
-    in_doubt |= !unpooling.template write_cell<kSources>(item);
-  in_doubt = __syncthreads_or(in_doubt);
-  if (threadIdx.x == 0) memory.flags[blockIdx.x] = in_doubt;
+    needs_redo |= !unpooling.template write_cell<kSources>(item);
+  needs_redo = __syncthreads_or(needs_redo);
+  if (threadIdx.x == 0) memory.flags[blockIdx.x] = needs_redo;
   if (thread_index() == 0) *memory.progress = {};
 }
 
 bool applies(const Call& call) {
   const Tensor& x = call.inputs[0];
-  if (!has_small_volumes(call) || call.outputs[0].count(2) >= kMaxTunedOffset) return false;
+  if (!has_32_bit_volumes(call) || call.outputs[0].count(2) >= kMaxTunedOffset) return false;
   const Cells cells(call);
   return cells.pixels_per_cell() <= kMostPixelsPerCell &&
          cells.sources_per_cell() <= kMostSourcesPerCell &&

@@ -1,3 +1,6 @@
+// The plain CUDA kernel of unpooling, which claims.cuh describes. One launch clears the claims,
+// makes them and writes the winners, so that a tuned kernel needs only one more launch to fall back
+// on it.
 #include "ops/unpool/claims.cuh"
 
 namespace trt_plugins::unpool {

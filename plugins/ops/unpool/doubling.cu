@@ -42,9 +42,10 @@ struct WriteWindows {
         bool placed = false;
 #pragma unroll
         for (int tap = 0; tap < 4; ++tap) {
-          const int cell = corner + tap / 2 * output_width + 2 * at + tap % 2;
+          const int tap_y = tap / 2, tap_x = tap % 2;
+          const int cell = corner + tap_y * output_width + 2 * at + tap_x;
           const bool hit = targets[row][at] == (whole ? start : 0) + cell;
-          results[tap / 2][2 * at + tap % 2] = hit ? float(values[row][at]) : 0;
+          results[tap_y][2 * at + tap_x] = hit ? float(values[row][at]) : 0;
           placed |= hit;
         }
         if (!placed && within(targets[row][at], shape.targets)) *flag = true;

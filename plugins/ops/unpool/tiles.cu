@@ -1,5 +1,8 @@
 // Row-major unpooling with any window and rank. The sources whose windows meet a block's tile of
 // the output claim their targets in shared memory, and the tile then leaves in whole vectors.
+//
+// This kernel takes the row-major calls that doubling.cu does not, if every window reaches the
+// output.
 #include "ops/common/output_tiles.cuh"
 #include "ops/unpool/claims.cuh"
 
@@ -106,7 +109,7 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) values[0] = 0;
   __syncthreads();
 
-  bool in_doubt = false;
+  bool needs_redo = false;
 #pragma unroll 1
   for (int first = threadIdx.x; first < tile.planes * plan.sources_per_plane;
        first += kSourcesAtOnce * kThreads) {
@@ -125,13 +128,13 @@ __global__ void __launch_bounds__(kThreads)
         values[claim] = source.value;
         atomicMax(claims + outputs.begin + int(in_tile), claim);
       } else if (!source.has_in_window(plan, pixel)) {
-        in_doubt = true;
+        needs_redo = true;
       }
     }
   }
-  in_doubt = __syncthreads_or(in_doubt);
-  if (threadIdx.x == 0 && (has_own_flag || in_doubt))
-    memory.flags[has_own_flag ? blockIdx.x : 0] = in_doubt;
+  needs_redo = __syncthreads_or(needs_redo);
+  if (threadIdx.x == 0 && (has_own_flag || needs_redo))
+    memory.flags[has_own_flag ? blockIdx.x : 0] = needs_redo;
   if (thread_index() == 0) *memory.progress = {};
 
   outputs.template write<kThreads>(

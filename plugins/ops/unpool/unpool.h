@@ -1,3 +1,5 @@
+// Max unpooling of any rank. Each element of x, a source, goes to the element of y that its index
+// names, its target. All other elements of y are zero.
 #pragma once
 
 #include "ops/common/index_scope.h"

@@ -1,16 +1,17 @@
-// A block takes 32 pixels and a few of their planes. Each thread walks down one column of a window,
+// VolumeLookup on the GPU, for either layout and any call whose results fit in shared memory. A
+// block takes 32 pixels and a few of their planes. Each thread walks down one column of a window,
 // so neighbouring lanes read neighbouring cells. The results meet in shared memory, and leave in
 // the order of the output.
 //
 // For stereo, where locating a window is half the work, the block does so once and shares the
-// result. For flow that gained nothing, so each thread locates its own.
+// result. For flow that gains nothing, so each thread locates its own.
 #include "ops/common/cuda.cuh"
 #include "ops/volume_lookup/volume_lookup.h"
 
 namespace trt_plugins::volume_lookup {
 namespace {
 
-// Three blocks on a multiprocessor were a tenth slower in float16. Five spill, and were slower too.
+// Three blocks on a multiprocessor are a tenth slower in float16, and five spill registers.
 constexpr int kPixels = kWarp, kMostWarps = 9, kBlocks = 4;
 // A block takes as many planes as give this many channels, and at least one.
 constexpr int kUsualChannels = 81, kMostPlanes = 16;
@@ -19,14 +20,14 @@ constexpr int kRowsAtOnce = 10, kPlanesAtOnce = 4;
 
 struct Tiling {
   // Of all samples.
-  int places;
+  int batch_pixels;
   int warps, planes, planes_per_block;
   Divisor groups, pixels_per_sample, channels_per_level, threads_per_pixel;
   // Of one pixel's results in shared memory. Odd, so that 32 pixels lie in different banks.
   int pitch;
 
   Tiling(const Geometry& shape, int batch)
-      : places(batch * shape.coords.pixels),
+      : batch_pixels(batch * shape.coords.pixels),
         warps(ceil_div(shape.span_x(), ceil_div(shape.span_x(), kMostWarps))),
         planes(shape.level_count * shape.channels),
         planes_per_block(
@@ -117,22 +118,23 @@ __device__ __forceinline__ void walk_down(const Window<T>& cells, int column, in
   }
 }
 
-// `tile` has `count` channels of each pixel from `first_place` on.
+// `tile` has `count` channels of each pixel from `first_batch_pixel` on.
 template <class T>
-__device__ __forceinline__ void write(const Tiling& tiling, const float* tile, int first_place,
-                                      int first_channel, int count, const Map<T>& output) {
+__device__ __forceinline__ void write(const Tiling& tiling, const float* tile,
+                                      int first_batch_pixel, int first_channel, int count,
+                                      const Map<T>& output) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int pixels = min(kPixels, tiling.places - first_place);
+  const int pixels = min(kPixels, tiling.batch_pixels - first_batch_pixel);
   if (output.channels_last) {
     const bool is_last = first_channel + count == output.channels;
     const int with_padding = is_last ? output.pixel_step - first_channel : count;
     for (int pixel = warp; pixel < pixels; pixel += tiling.warps) {
-      T* to = output.data + (first_place + pixel) * output.pixel_step + first_channel;
+      T* to = output.data + (first_batch_pixel + pixel) * output.pixel_step + first_channel;
       for (int channel = lane; channel < with_padding; channel += kWarp)
         to[channel] = T(channel < count ? tile[pixel * tiling.pitch + channel] : 0.0f);
     }
   } else if (lane < pixels) {
-    int sample = first_place + lane;
+    int sample = first_batch_pixel + lane;
     const int pixel = take(sample, tiling.pixels_per_sample);
     T* to = &output(sample, first_channel, pixel);
 #pragma unroll 3
@@ -150,13 +152,13 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, kBlocks)
   const int first_plane = take(block, tiling.groups) * tiling.planes_per_block;
   const int planes = min(tiling.planes_per_block, tiling.planes - first_plane);
   const int first_column = take(own_pixel, tiling.threads_per_pixel);
-  const int first_place = block * kPixels;
+  const int first_batch_pixel = block * kPixels;
   const auto locate = [&](int pixel_in_block, int plane) {
-    const int place = min(first_place + pixel_in_block, tiling.places - 1);
-    int sample = place, level = first_plane + plane;
+    const int batch_pixel = min(first_batch_pixel + pixel_in_block, tiling.batch_pixels - 1);
+    int sample = batch_pixel, level = first_plane + plane;
     const int pixel = take(sample, tiling.pixels_per_sample);
     const int channel = take(level, tiling.channels_per_level);
-    return shape.window<T>(shape.centre(sample, pixel), place, level, channel);
+    return shape.window<T>(shape.centre(sample, pixel), batch_pixel, level, channel);
   };
   float* const tile = dynamic_shared<float>();
   float* const results = tile + own_pixel * tiling.pitch;
@@ -181,10 +183,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, kBlocks)
     }
   }
   __syncthreads();
-  write(tiling, tile, first_place, first_plane * shape.taps(), planes * shape.taps(), output);
+  write(tiling, tile, first_batch_pixel, first_plane * shape.taps(), planes * shape.taps(), output);
 }
 
-bool takes(const Call& call) {
+bool applies(const Call& call) {
   return call.inputs[0].count() < kMaxTunedOffset && call.outputs[0].count(1) < kMaxTunedOffset &&
          Tiling(Geometry(call), call.inputs[0][0]).shared_bytes() <= device_limits().shared_bytes;
 }
@@ -192,7 +194,7 @@ bool takes(const Call& call) {
 void run(const Call& call) {
   const Geometry shape(call);
   const Tiling tiling(shape, call.inputs[0][0]);
-  const Grid grid{.blocks = int64_t{ceil_div(tiling.places, kPixels)} * tiling.groups.value,
+  const Grid grid{.blocks = int64_t{ceil_div(tiling.batch_pixels, kPixels)} * tiling.groups.value,
                   .threads = unsigned(tiling.warps * kWarp),
                   .shared_bytes = tiling.shared_bytes()};
   with_feature_type(call, [&]<class T>(T) {
@@ -203,7 +205,8 @@ void run(const Call& call) {
 
 }  // namespace
 
-const Kernel kCudaColumns{"columns", run, takes};
-const Kernel kCudaChannelsLast{"channels_last_columns", run, takes, nullptr, Layout::ChannelsLast};
+const Kernel kCudaColumns{"columns", run, applies};
+const Kernel kCudaChannelsLast{"channels_last_columns", run, applies, nullptr,
+                               Layout::ChannelsLast};
 
 }  // namespace trt_plugins::volume_lookup

@@ -1,5 +1,6 @@
-// Every row of every window is a cache miss, so a few pixels' windows are requested together before
-// any is read. Each row is blended along x once, and serves the outputs above and below it.
+// VolumeLookup on the CPU, for every call. Every row of every window is a cache miss, so a few
+// pixels' windows are requested together before any is read. Each row is blended along x once, and
+// serves the outputs above and below it.
 #include "ops/common/cpu.h"
 
 #include "ops/volume_lookup/volume_lookup.h"

@@ -1,4 +1,3 @@
-#include "core/error.h"
 #include "ops/common/cpu.h"
 #include "ops/common/gradient.h"
 #include "ops/volume_lookup/gradients.h"

@@ -1,5 +1,6 @@
-// Each pixel has one plane per level and channel, and reads a window of it. A stereo volume's
-// planes are one row high.
+// VolumeLookup: its geometry and its plain kernel. In a stored correlation volume, each pixel has
+// one plane per level and channel, and reads a window of it. A stereo volume's planes are one row
+// high.
 #pragma once
 
 #include "ops/common/map.h"
@@ -61,11 +62,12 @@ struct Geometry {
     return {coords(sample, 0, pixel), along_x ? 0 : coords(sample, 1, pixel)};
   }
 
-  // `place` counts the pixels of all samples.
+  // `batch_pixel` counts the pixels of all samples.
   template <class T>
-  HOST_DEVICE Window<T> window(Centre centre, int64_t place, int level, int channel) const {
+  HOST_DEVICE Window<T> window(Centre centre, int64_t batch_pixel, int level, int channel) const {
     const auto [data, height, width] = levels[level];
-    const T* plane = static_cast<const T*>(data) + (place * channels + channel) * height * width;
+    const T* plane =
+        static_cast<const T*>(data) + (batch_pixel * channels + channel) * height * width;
     const float shrink = 1.0f / (1 << level), x = centre.x * shrink, y = centre.y * shrink;
     if (!is_usable(x) || !is_usable(y)) return {plane};
     const float top = floorf(y), left = floorf(x);
