@@ -28,16 +28,21 @@ struct Tiling {
   int items;
 };
 
-// A thread's channels of any pixel. Where pixels are not aligned for whole vectors, they lie `step`
-// apart, so that a warp's single loads are still contiguous.
+// A thread's channels of any pixel. Where pixels are not aligned for whole vectors, they lie kStep
+// apart, so that the single loads of that many lanes are still contiguous. A fixed step lets a
+// thread's loads share one address. Steps across the whole pixel are a tenth slower in half
+// precision, and on average as fast in float32.
 template <class T, bool kAligned>
 struct Channels {
   static constexpr int kCount = kAligned ? kPerVector<T> : 4;
   using Loaded = std::conditional_t<kAligned, uint4, std::array<T, kCount>>;
-  int first, step, remaining;
+  static constexpr int kStep = kAligned ? 1 : 8;
+  int first, remaining;
 
-  __device__ Channels(int vector, int vectors, int channels)
-      : first(kAligned ? vector * kCount : vector), step(vectors), remaining(channels - first) {}
+  static int vectors_for(int channels) { return ceil_div(channels, kCount * kStep) * kStep; }
+
+  __device__ Channels(unsigned vector, int channels)
+      : first(vector / kStep * kStep * kCount + vector % kStep), remaining(channels - first) {}
 
   // Zeros unless the pixel `exists`.
   __device__ __forceinline__ Loaded load(const T* from, bool exists) const {
@@ -47,7 +52,7 @@ struct Channels {
       Loaded values;
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
-        values[c] = exists && c * step < remaining ? __ldg(advanced(from, c, step)) : T(0.0f);
+        values[c] = exists && c * kStep < remaining ? __ldg(from + c * kStep) : T(0.0f);
       return values;
     }
   }
@@ -67,7 +72,7 @@ struct Channels {
     } else {
 #pragma unroll
       for (int c = 0; c < kCount; ++c)
-        if (c * step < remaining) *advanced(to, c, step) = T(values[c]);
+        if (c * kStep < remaining) to[c * kStep] = T(values[c]);
     }
   }
 };
@@ -121,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     const int y = tile.top + row, x = tile.left + run * kRun;
     vector += slice * tiling.slice.value;
     if (vector >= tiling.vectors || y >= shape.height || x >= shape.width) continue;
-    const OwnChannels channels(vector, tiling.vectors, shape.channels);
+    const OwnChannels channels(vector, shape.channels);
     const int first_channel = tile.group * shape.channels + channels.first;
     const int64_t first_output = shape.output.offset(tile.sample, first_channel, 0);
 
@@ -221,10 +226,9 @@ void run_with(const Call& call) {
   const Plain<T> shape(call);
   // The last vector of the only group may run into the padding, which is cleared afterwards.
   const bool aligned = has_aligned_vectors(call);
-  const Tiling tiling = choose_tiling(
-      shape,
-      ceil_div(shape.channels, aligned ? Channels<T, true>::kCount : Channels<T, false>::kCount),
-      aligned);
+  const int vectors = aligned ? Channels<T, true>::vectors_for(shape.channels)
+                              : Channels<T, false>::vectors_for(shape.channels);
+  const Tiling tiling = choose_tiling(shape, vectors, aligned);
   const Grid grid{int64_t{tiling.across.value} * tiling.down.value * shape.batch * shape.groups,
                   kThreads,
                   tiling.runs.value * kRun * tiling.rows.value * weight_bytes_per_pixel(shape)};

@@ -33,8 +33,9 @@ __device__ Bin locate_bin(const Geometry& shape, const Split& split, int box, in
           (columns.end - columns.begin - 1) * split.pitch, false};
 }
 
-// Where pixels are not aligned, a thread takes a few single channels, a warp's width apart.
-constexpr int kSpreadRuns = 4;
+// Where pixels are not aligned, a thread takes a few single channels, a warp's width apart. In
+// half precision, 2, 4 and 6 are each at least a tenth slower.
+constexpr int kSpreadRuns = 3;
 
 // Reads 2 x 2 pixels at a time, to keep that many loads in flight. For those beyond the bin, an
 // earlier pixel's values stay.
@@ -136,6 +137,17 @@ unsigned lanes_for(unsigned runs, int count) {
   return std::min<unsigned>(std::bit_ceil(runs), count == 1 ? kWarp : kRunsPerSlice);
 }
 
+// A few boxes fill the GPU only in narrow slices, which also leave a thread fewer bins to search.
+unsigned narrowed(const Call& call, unsigned lanes, int runs) {
+  constexpr int kLeastLanes = 4, kBlocksPerMultiprocessor = 2;
+  const Geometry shape(call);
+  while (lanes > kLeastLanes && shape.bins() * lanes > kThreads &&
+         int64_t{shape.box_count} * ceil_div(runs, lanes) <
+             kBlocksPerMultiprocessor * device_limits().multiprocessors)
+    lanes /= 2;
+  return lanes;
+}
+
 void run(const Call& call) {
   const Tensor& x = call.inputs[0];
   with_channel_run(call, [&]<class T, int kCount>(T, Constant<kCount>) {
@@ -143,7 +155,8 @@ void run(const Call& call) {
     if (kCount == 1 && x.pitch() >= kSpreadRuns * kWarp)
       launch_bins<T>(pool_bins<T, 1, kSpreadRuns>, call, x, lanes, kSpreadRuns);
     else
-      launch_bins<T>(pool_bins<T, kCount, 1>, call, x, lanes, kCount);
+      launch_bins<T>(pool_bins<T, kCount, 1>, call, x, narrowed(call, lanes, x.pitch() / kCount),
+                     kCount);
   });
 }
 
@@ -154,7 +167,8 @@ void run_on_copy(const Call& call) {
     const unsigned lanes =
         std::min<unsigned>(lanes_for(x.pitch() / kCount, kCount),
                            transposed_tile::most_vectors(call.outputs[0].count(2)));
-    launch_bins<T>(pool_bins<T, kCount, 1, true>, call, x, lanes, kCount);
+    launch_bins<T>(pool_bins<T, kCount, 1, true>, call, x,
+                   narrowed(call, lanes, x.pitch() / kCount), kCount);
   });
 }
 
