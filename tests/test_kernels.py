@@ -65,6 +65,13 @@ KERNELS = [
 each_kernel = pytest.mark.parametrize(("op", "device", "kernel", "order"), KERNELS)
 
 
+def alignment(op, kernel):
+    # A map of one channel is not copied, so the row-major kernel meets its own address.
+    if kernel == "transposed" and op in ("CarafeFeaturesGradient", "CarafeMasksGradient"):
+        return ALIGNMENTS["pixels"]
+    return ALIGNMENTS.get(kernel, 1)
+
+
 def applicable_calls(op, device, kernel, order, dtype, count, **attributes):
     """`count` calls that the kernel takes, each with its layout. Every other one has an epilogue."""
     forward = max((name for name in CASES_OF if op.startswith(name)), key=len)
@@ -108,7 +115,7 @@ def test_kernel_matches_plain(op, device, kernel, order, dtype):
         expected = nodes.run_guarded(call, "plain")
         for offset in (0, 1 + at % 3):
             actual = nodes.run_guarded(
-                call.to(device), kernel, offset * ALIGNMENTS.get(kernel, 1), 1 + offset, layout
+                call.to(device), kernel, offset * alignment(op, kernel), 1 + offset, layout
             )
             assert native.last_kernel() == kernel
             assert_matches(
