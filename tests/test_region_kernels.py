@@ -92,3 +92,24 @@ def test_roi_align_of_many_boxes(shape, sampling_ratio, layout, dtype):
     )
     assert assert_like_plain(forward, layout, dtype) != "plain"
     assert assert_like_plain(backward, layout, torch.float32) == "tiles"
+
+
+@each_layout
+@pytest.mark.parametrize("channels", [96, 101, 256])
+@pytest.mark.parametrize(("count", "bins"), [(3, (7, 7)), (20, (14, 9)), (70, (3, 2))])
+def test_roi_pool_of_few_boxes_on_a_large_map(channels, count, bins, layout, dtype):
+    shape = (2, channels, 90, 100)
+    inputs = [torch.randn(shape).to("cuda", dtype), random_rois(count, shape)]
+    call = nodes.NodeCall("RoiMaxPool", {"pooled_shape": bins}, inputs)
+    assert assert_like_plain(call, layout, dtype) != "plain"
+
+
+def test_aligned_tensors_pay_no_workspace_for_unaligned_ones():
+    shapes = (2, 64, 20, 24), (2, 25, 40, 48), (2, 64, 40, 48)
+    types = [native.TensorType("float16", shape) for shape in shapes]
+    node = native.Node("CarafeFeaturesGradient", {"kernel_size": 5})
+    plan = native.Plan(node, types, cuda=True, layout=native.CHANNELS_LAST)
+    if plan.kernel != "products_last":
+        pytest.skip("needs Ampere, and its shared memory")
+    assert plan.workspace_bytes_for([256, 512, 784, 1024]) == 0
+    assert plan.workspace_bytes_for([256, 512, 770, 1024]) == plan.workspace_bytes > 0

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import json
+import math
 import operator
 import os
 import struct
@@ -76,6 +77,7 @@ def library() -> ctypes.CDLL:
     loaded = ctypes.CDLL(library_path())
     for name in ("describe", "last_error", "last_kernel", "plan_kernel"):
         getattr(loaded, f"trt_plugins_{name}").restype = ctypes.c_char_p
+    loaded.trt_plugins_plan_aligned_workspace.restype = ctypes.c_size_t
     return loaded
 
 
@@ -350,6 +352,7 @@ class Plan:
             )
         )
         self.workspace_bytes = needed.value
+        self._aligned_workspace: int = library().trt_plugins_plan_aligned_workspace(self._handle)
         self.kernel: str = library().trt_plugins_plan_kernel(self._handle).decode()
         self._pack_buffers = struct.Struct(f"{len(tensors)}P").pack
         self._run = functools.partial(library().trt_plugins_run_plan, self._handle)
@@ -357,9 +360,16 @@ class Plan:
     def __del__(self) -> None:
         self._destroy(self._handle)
 
+    def workspace_bytes_for(self, buffers: Sequence[int]) -> int:
+        """`workspace_bytes`, or less where these addresses need no kernel for unaligned ones."""
+        if self._aligned_workspace == self.workspace_bytes or math.gcd(*buffers) % 16:
+            return self.workspace_bytes
+        return self._aligned_workspace
+
     def run(
         self, buffers: Sequence[int], stream: int = 0, workspace: int = 0, threads: int = 1
     ) -> None:
         """`buffers` holds the addresses of the inputs, then of the outputs."""
-        launch = _LAUNCH.pack(self.cuda, threads, stream, workspace, self.workspace_bytes, 0)
+        size = self.workspace_bytes_for(buffers)
+        launch = _LAUNCH.pack(self.cuda, threads, stream, workspace, size, 0)
         _check(self._run(self._pack_buffers(*buffers), launch))

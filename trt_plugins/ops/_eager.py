@@ -65,9 +65,10 @@ def _run_on_cuda(plan: native.Plan, layouts: list[_Layout], inputs: list[Tensor]
     try:
         outputs = [_C._dynamo.guards._empty_strided_cuda(*layout) for layout in layouts]
         stream = _C._cuda_getCurrentRawStream(device)
-        if plan.workspace_bytes:
-            workspace = _C._cuda_cudaCachingAllocator_raw_alloc(plan.workspace_bytes, stream)
-        plan.run([x.data_ptr() for x in inputs + outputs], stream, workspace)
+        buffers = [x.data_ptr() for x in inputs + outputs]
+        if size := plan.workspace_bytes_for(buffers):
+            workspace = _C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        plan.run(buffers, stream, workspace)
     finally:
         # The allocator reuses the workspace only for later work on the same stream.
         if workspace:

@@ -210,6 +210,10 @@ const char* trt_plugins_plan_kernel(const TrtPluginsPlan* plan) {
   return plan ? plan->kernel_name() : "";
 }
 
+size_t trt_plugins_plan_aligned_workspace(const TrtPluginsPlan* plan) {
+  return plan ? plan->workspace_bytes() : 0;
+}
+
 int trt_plugins_run_plan(const TrtPluginsPlan* plan, void* const* buffers,
                          const TrtPluginsLaunch* launch) {
   return guarded([&] {

@@ -117,6 +117,9 @@ int trt_plugins_create_plan(const TrtPluginsNode* node, const TrtPluginsTensor* 
 void trt_plugins_destroy_plan(TrtPluginsPlan* plan);
 /* The kernel that the plan takes on buffers aligned to 16 bytes. */
 const char* trt_plugins_plan_kernel(const TrtPluginsPlan* plan);
+/* The workspace that this kernel needs. It may be less than trt_plugins_create_plan gave, and is
+ * still enough on other buffers, where a slower kernel may then run. */
+size_t trt_plugins_plan_aligned_workspace(const TrtPluginsPlan* plan);
 /* As trt_plugins_run. The launch's `device` and `kernel` are not read. */
 int trt_plugins_run_plan(const TrtPluginsPlan* plan, void* const* buffers,
                          const TrtPluginsLaunch* launch);
