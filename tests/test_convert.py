@@ -8,7 +8,7 @@ import pytest
 import torch
 import torchvision
 from onnx import TensorProto, helper, numpy_helper, parser
-from support import cases, hosts, nodes
+from support import cases, hosts, nodes, onnx_files
 from support.compare import assert_matches
 from support.golden import Golden
 from torch.nn import functional
@@ -336,3 +336,24 @@ def test_op_with_no_portable_form_is_an_error(tmp_path):
     with pytest.raises(PluginError, match="Deconv 'y' has no portable form"):
         trt_plugins.convert(tmp_path / "source.onnx", tmp_path / "target.onnx", portable=True)
     assert [file.name for file in tmp_path.iterdir()] == ["source.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "sizes"),
+    [
+        ("CorrLookup", "x, coords, x", (1, 3, 4, 5)),
+        ("VolumeLookup", "coords, x", (1, 4, 5, 4, 5)),
+    ],
+)
+def test_portable_lookup_takes_two_coordinates_where_the_file_does_not_say(
+    op, inputs, sizes, tmp_path
+):
+    model = onnx_files.parse(
+        f"""g (float{list(sizes)} x, float[1, axes, 4, 5] coords) => (float[1, planes, 4, 5] y) {{
+            y = trt_plugins.{op}<radius = [0, 1]>({inputs})
+        }}"""
+    )
+    x, coords = onnx_files.random(*sizes), abs(onnx_files.random(1, 2, 4, 5))
+    onnx_files.convert_and_compare(model, tmp_path, {"x": x, "coords": coords}, portable=True)
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        onnx_files.run(tmp_path / "target.onnx", x=x, coords=coords[:, :1])

@@ -10,13 +10,9 @@ from trt_plugins.onnx.builder import Builder, Size, Value
 _REAL = DataType.FLOAT
 
 
-def _is_along_x(coords: Value, radius: Sequence[int]) -> bool:
-    """Whether each pixel has one coordinate, as in stereo. Such a window has no height."""
-    if isinstance(coords.shape[1], int):
-        return coords.shape[1] == 1
-    if radius[0] == 0:
-        raise NotImplementedError("the file does not say whether a pixel has one coordinate or two")
-    return False
+def _is_along_x(coords: Value) -> bool:
+    """Whether each pixel has one coordinate, as in stereo. If the file does not say, it has two."""
+    return isinstance(coords.shape[1], int) and coords.shape[1] == 1
 
 
 def _sample(
@@ -27,7 +23,9 @@ def _sample(
     radius: Sequence[int],
 ) -> Value:
     """Each volume is `[pixels, channels, rows, columns]`, and comes with its rows and columns."""
-    batch, axes, height, width = coords.shape
+    batch, _, height, width = coords.shape
+    # With the number written out, a run on the other kind of coordinates fails here.
+    axes = 1 if _is_along_x(coords) else 2
     centres = coords.permute(0, 2, 3, 1).reshape(batch * height * width, 1, 1, axes)
     if axes == 1:
         # y is 0. A product with [1, 0] would give that too, but TensorRT-RTX 1.7 fails to build it.
@@ -48,7 +46,7 @@ def corr_lookup(
 ) -> Value:
     """Builds the all-pairs volume, which the lookups of one pyramid share."""
     batch, channels, height, width = fmap1.shape
-    along_x, volumes = _is_along_x(coords, radius), []
+    along_x, volumes = _is_along_x(coords), []
     for level in levels:
         rows, columns = 1 if along_x else level.shape[2], level.shape[3]
         key = fmap1.raw, level.raw, along_x
@@ -66,8 +64,8 @@ def corr_lookup(
 
 
 def volume_lookup(g: Builder, coords: Value, *levels: Value, radius: Sequence[int]) -> Value:
-    batch, axes, height, width = coords.shape
-    along_x, volumes = axes == 1, []
+    batch, _, height, width = coords.shape
+    along_x, volumes = _is_along_x(coords), []
     channels = levels[0].shape[3] if along_x or len(levels[0].shape) == 6 else 1
     for level in levels:
         rows, columns = 1 if along_x else level.shape[-2], level.shape[-1]
