@@ -23,6 +23,12 @@ def test_the_new_op_builds_and_passes_the_suite(tmp_path):
         (tmp_path / path).parent.mkdir(exist_ok=True)
         (tmp_path / path).write_text(text)
 
+    # An editable install's import hook would find the original package before the copy.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\n"
+        "sys.meta_path[:] = [f for f in sys.meta_path if 'editable' not in type(f).__module__]\n"
+    )
+
     library = tmp_path / "build/libtrt_plugins.so"
     variables = os.environ | {
         "CUDA_VISIBLE_DEVICES": "",
