@@ -184,6 +184,7 @@ def test_nodes_out_of_order(tmp_path):
         (11, "z = Softmax(x)"),
         (11, "z = LogSoftmax<axis = 2>(x)"),
         (11, "z = Hardmax(x)"),
+        (11, "z = Hardmax<axis = -2>(x)"),
         (11, "a, z = Split<axis = 3, split = [1, 4]>(x)"),
         (11, "a = ReduceSum<axes = [1], keepdims = 0>(x) z = Unsqueeze<axes = [0]>(a)"),
         (11, "z = Dropout<ratio = 0.5>(x)"),

@@ -15,6 +15,7 @@ from trt_plugins.errors import PluginError, first_line
 from trt_plugins.onnx import functions, graphs, inference
 
 _FIRST_WITH_BROADCASTING, _FIRST_WITH_TODAYS_SCAN, _FIRST_WITH_RESIZE_MODES = 7, 9, 11
+_FIRST_WITH_ONE_AXIS_HARDMAX = 13
 
 
 def upgrade(model: ir.Model, version: int) -> None:
@@ -27,6 +28,9 @@ def upgrade(model: ir.Model, version: int) -> None:
     convert = functools.cache(functools.partial(_convert, version=version))
     for node in list(model.graph.all_nodes()):
         if not _has_changed(node, old, version):
+            continue
+        if node.op_type == "Hardmax" and old < _FIRST_WITH_ONE_AXIS_HARDMAX <= version:
+            _keep_old_hardmax(node, version)
             continue
         try:
             converted = convert(_alone(node, old).SerializeToString())
@@ -128,3 +132,13 @@ def _keep_old_resizing(node: ir.Node, only_enlarges: bool) -> None:
             "no later Resize rounds as it does, unless it only enlarges or only shrinks"
         )
     node.attributes.add(ir.AttrString("nearest_mode", "ceil" if scales.min() < 1 else "floor"))
+
+
+def _keep_old_hardmax(node: ir.Node, version: int) -> None:
+    """Before opset 13 it searched all axes from `axis` on. ONNX 1.23's converter overlooks that."""
+    (x,), axis = graphs.inputs_of(node), graphs.attributes_of(node).get("axis", 1)
+    shape, rows = ir.node("Shape", [x]), ir.node("Flatten", [x], {"axis": axis})
+    marked = ir.node("Hardmax", rows.outputs)
+    keeps_empty_axes = {"allowzero": 1} if version > _FIRST_WITH_ONE_AXIS_HARDMAX else {}
+    result = ir.node("Reshape", [*marked.outputs, *shape.outputs], keeps_empty_axes, name=node.name)
+    graphs.replace([node], [shape, rows, marked, result], {node.outputs[0]: result.outputs[0]})
