@@ -106,7 +106,8 @@ def test_compiled_and_wrapped_models(export, wrapped, dynamo):
     elif wrapped == "in place":
         model[0].compile(backend="eager")
     else:
-        model = nn.DataParallel(model)
+        # Where there is one GPU, the wrapper moves the model to it.
+        model = nn.DataParallel(model).cpu()
     layout = list(model.state_dict())
     assert export(model, feature_map(), dynamo=dynamo).plugin_nodes == {"Carafe": 1}
     assert list(model.state_dict()) == layout

@@ -144,6 +144,13 @@ def excuse_products_with_padding(call, expected, actual):
     expected.copy_(torch.where(meets_padding & ~actual.isnan(), without, expected))
 
 
+def may_spread(call, kernel):
+    """Whether it is the kernel for a windowed correlation's gradient, or may run that on copies."""
+    if kernel == "transposed" and call.op in ("CorrelationAGradient", "CorrelationBGradient"):
+        return max(call.attributes["kernel_shape"] or [1]) > 1
+    return kernel.endswith("spread")
+
+
 @each_kernel
 def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
     dtype = torch.float16 if kernel.endswith("mma") else torch.float32
@@ -161,7 +168,7 @@ def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
         actual = [y.cpu() for y in nodes.run_guarded(call.to(device), kernel, layout=layout)]
         if op == "Correlation" and device == "cuda" and kernel != "plain":
             excuse_products_with_padding(call, expected[0], actual[0])
-        if kernel.endswith("spread"):
+        if device == "cuda" and may_spread(call, kernel):
             # It adds up a window's gradients first, so infinities of both signs need not meet.
             expected[0][expected[0].isnan() & actual[0].isinf()] = torch.inf
             actual[0][expected[0].isposinf() & actual[0].isinf()] = torch.inf

@@ -24,7 +24,7 @@ def saved(folder, text):
 def batch_sizes(path):
     signature = model_file.read_signature(path)
     sizes = batching.sizes_from_shapes(signature, max_batch=8)
-    batching.check_rows_are_independent(model_file.load(path, None, 0), signature, sizes)
+    batching.check_rows_are_independent(model_file.load(path, "cpu", 0), signature, sizes)
     return sizes
 
 
