@@ -15,7 +15,7 @@ from trt_plugins.runtime import samples
 
 pytestmark = pytest.mark.sanitized
 DEPLOYED = [op.name for op in native.op_table().values() if op.deployed]
-each_host = pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
+each_host = pytest.mark.parametrize("host", hosts.HOSTS)
 
 
 def sample(op, device="cpu", **changes):

@@ -1,13 +1,12 @@
-"""The channels-last CUDA kernels of corner pooling, ROI pooling and convolution, on more channels and larger maps than
-the random cases have. Each must be the one chosen, and match the plain row-major kernel."""
-
-import math
-import os
+"""The channels-last CUDA kernels of corner pooling, ROI pooling and deconvolution with few outputs, on
+more channels and larger maps than the random cases have. Each must be the one chosen, and match the
+plain row-major kernel."""
 
 import pytest
 import torch
 from support import nodes
 from support.compare import assert_matches
+from support.gpu_kernels import Layer, random, skip_before_ampere
 
 from trt_plugins import native
 
@@ -16,44 +15,17 @@ pytestmark = pytest.mark.gpu
 LAYOUTS = (native.CHANNELS_LAST, nodes.PADDED)
 
 
-def random(dtype, *shape):
-    return torch.randn(shape, device="cuda").to(dtype)
-
-
 def check(call, kernel, precision=None):
-    """Compares exactly, unless a precision is given. Returns the expected outputs."""
+    """Compares exactly, unless a precision is given."""
     expected = nodes.run_guarded(call, "plain")
     for layout in LAYOUTS:
         actual = nodes.run_guarded(call, layout=layout)
         assert native.last_kernel() == kernel
         assert_matches(actual, expected, precision, precision is None, f"{call}, {layout}")
-    return expected
-
-
-def window(rank, kernel, stride, pad):
-    return {
-        "kernel_shape": (kernel,) * rank,
-        "strides": (stride,) * rank,
-        "pads": (pad,) * 2 * rank,
-    }
-
-
-def convolution(op, dtype, shape, outputs, kernel, stride, pad, group=1, dilation=1):
-    rank, inputs = len(shape) - 2, shape[1]
-    sizes = (inputs, outputs // group) if op == "Deconv" else (outputs, inputs // group)
-    weight = random(dtype, *sizes, *[kernel] * rank) / math.sqrt(inputs // group)
-    attributes = window(rank, kernel, stride, pad) | {
-        "group": group,
-        "dilations": (dilation,) * rank,
-        "negative_slope": 0.25,
-        "allow_tf32": 1,
-    }
-    return nodes.NodeCall(op, attributes, [random(dtype, *shape), weight, random(dtype, outputs)])
 
 
 def check_on_tensor_cores(call, kernel, dtype):
-    if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
-        pytest.skip("needs Ampere, and its shared memory")
+    skip_before_ampere()
     check(call, kernel, torch.float16 if dtype == torch.float32 else dtype)
 
 
@@ -85,7 +57,7 @@ def test_roi_pool(channels, bins, dtype):
     ],
 )
 def test_deconvolution_with_few_outputs(shape, outputs, kernel, stride, pad, dtype):
-    call = convolution("Deconv", dtype, shape, outputs, kernel, stride, pad)
+    call = Layer("Deconv", shape, outputs, kernel, stride, pad).call(dtype)
     check_on_tensor_cores(call, "overlap_add_mma", dtype)
 
 
@@ -94,5 +66,5 @@ def test_deconvolution_with_few_outputs(shape, outputs, kernel, stride, pad, dty
     [((3, 56, 150, 161), 1, 9, 3, 3), ((2, 24, 37, 50), 1, 9, 2, 4), ((2, 72, 900), 2, 16, 4, 6)],
 )
 def test_last_layer_on_whole_chunks(shape, outputs, kernel, stride, pad, dtype):
-    call = convolution("Deconv", dtype, shape, outputs, kernel, stride, pad)
+    call = Layer("Deconv", shape, outputs, kernel, stride, pad).call(dtype)
     check_on_tensor_cores(call, "few_outputs_channels_mma", dtype)

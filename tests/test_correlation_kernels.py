@@ -1,11 +1,10 @@
 """Each kind of correlation, and its gradients, reaches a kernel made for it in either layout."""
 
-import os
-
 import pytest
 import torch
 from support import nodes
 from support.compare import assert_matches
+from support.gpu_kernels import random, skip_before_ampere
 
 from trt_plugins import native, ops
 
@@ -34,8 +33,7 @@ GRADIENTS = ("CorrelationAGradient", "CorrelationBGradient")
 
 
 def assert_tuned_and_right(call, dtype):
-    if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
-        pytest.skip("needs Ampere, and its shared memory")
+    skip_before_ampere()
     expected = nodes.run_guarded(call, "plain")
     for layout in (native.ROW_MAJOR, native.CHANNELS_LAST, nodes.PADDED):
         actual = nodes.run_guarded(call, layout=layout)
@@ -44,7 +42,7 @@ def assert_tuned_and_right(call, dtype):
 
 
 def forward_call(shape, attributes, dtype):
-    maps = [torch.randn(shape, device="cuda").to(dtype) for _ in "ab"]
+    maps = [random(dtype, *shape) for _ in "ab"]
     return nodes.NodeCall("Correlation", attributes, maps)
 
 

@@ -1,14 +1,11 @@
 """The CUDA kernels of dense convolutions and deconvolutions, in every layout, on more channels and
 larger maps than the random cases have. Each must be the one chosen, and match the plain kernel."""
 
-import math
-import os
-from dataclasses import dataclass
-
 import pytest
 import torch
 from support import nodes
 from support.compare import assert_matches
+from support.gpu_kernels import Layer, skip_before_ampere
 
 from trt_plugins import native
 
@@ -20,40 +17,8 @@ FLAT = "flat", "flat_channels"
 SHIFT_ADD = "shift_add_mma", "shift_add_channels_mma"
 
 
-@dataclass
-class Layer:
-    op: str
-    shape: tuple
-    outputs: int
-    kernel: int
-    stride: int = 1
-    pad: int = 0
-    group: int = 1
-    dilation: int = 1
-
-    def call(self, dtype):
-        rank, inputs, outputs = len(self.shape) - 2, self.shape[1], self.outputs
-        first, second = (inputs, outputs) if self.op == "Deconv" else (outputs, inputs)
-        weight = torch.randn(first, second // self.group, *[self.kernel] * rank, device="cuda")
-        operands = [
-            torch.randn(self.shape, device="cuda"),
-            weight / math.sqrt(inputs // self.group),
-            torch.randn(outputs, device="cuda"),
-        ]
-        attributes = {
-            "strides": (self.stride,) * rank,
-            "pads": (self.pad,) * 2 * rank,
-            "dilations": (self.dilation,) * rank,
-            "group": self.group,
-            "negative_slope": 0.25,
-            "allow_tf32": 1,
-        }
-        return nodes.NodeCall(self.op, attributes, [x.to(dtype) for x in operands])
-
-
 def check(layer, kernels, dtype):
-    if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
-        pytest.skip("needs Ampere, and its shared memory")
+    skip_before_ampere()
     call = layer.call(dtype)
     expected = nodes.run_guarded(call, "plain")
     precision = torch.float16 if dtype == torch.float32 else dtype

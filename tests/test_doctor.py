@@ -1,10 +1,9 @@
 """`doctor` reaches every kernel, and fails when one is wrong."""
 
-import os
 import re
 
 import pytest
-import torch
+from support.gpu_kernels import skip_before_ampere
 
 from trt_plugins import native
 from trt_plugins.cli import doctor, main
@@ -17,20 +16,25 @@ def only_corner_pooling(monkeypatch):
     monkeypatch.setattr(native, "op_table", lambda: table)
 
 
+def checks_per_runtime():
+    """An op with feature maps has three types and two layouts."""
+    deployed = [op for op in native.op_table().values() if op.deployed]
+    return sum(3 * 2 if any(port.follows_layout for port in op.inputs) else 1 for op in deployed)
+
+
 def test_every_runtime_gets_every_op_type_and_layout(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
-    # Eleven ops in three types and two layouts, and two ops that have neither.
-    assert report.count(" 68 of 68 checks match") == list(runtimes.survey().values()).count(None)
-    assert "27 of 27 tuned kernels" in report and report.endswith("\nOK\n")
+    checks, runtime_count = checks_per_runtime(), list(runtimes.survey().values()).count(None)
+    assert report.count(f" {checks} of {checks} checks match") == runtime_count
+    tuned = sum(name != "plain" for op in native.op_table().values() for name in op.cpu_kernels)
+    assert f" {tuned} of {tuned} tuned kernels" in report and report.endswith("\nOK\n")
 
 
 def test_every_tuned_kernel_runs_in_each_of_its_layouts(device):
     on_gpu = device == "cuda"
-    if on_gpu and (
-        torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ
-    ):
-        pytest.skip("some kernels need Ampere, and its shared memory")
+    if on_gpu:
+        skip_before_ampere()
     checks = list(kernel_checks.run_checks(on_gpu))
     assert [str(check) for check in checks if check.problem] == []
     for op, kernel in kernel_checks.tuned_kernels(on_gpu):
@@ -73,7 +77,10 @@ def test_the_cure_is_named_and_the_report_stays_short(monkeypatch, capsys):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
     assert main(["doctor"]) == 1
     report = capsys.readouterr().out
-    assert "CUDAARCHS=native" in report and "... and 58 more" in report
+    assert (
+        "CUDAARCHS=native" in report
+        and f"... and {checks_per_runtime() - doctor._MOST_FAILURES_SHOWN} more" in report
+    )
     assert "NVIDIA_TF32_OVERRIDE=1" in report
     assert "Upgrade the driver" in doctor.explain(
         "CUDA could not find a device (cudaErrorInsufficientDriver)"

@@ -136,7 +136,7 @@ def growth(open_session, runs):
 
 @pytest.mark.gpu
 @pytest.mark.serial
-@pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
+@pytest.mark.parametrize("host", hosts.HOSTS)
 def test_no_growth_over_10000_runs_and_100_sessions(host):
     calls = list({call.op: call for call in gpu_calls()}.values())
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import cases, nodes
 from support.compare import TOLERANCES, assert_matches
+from support.gpu_kernels import skip_before_ampere
 
 from trt_plugins import PluginError, native, ops
 from trt_plugins.ops import _eager
@@ -101,10 +102,8 @@ def skip_if_unavailable(kernel, dtype):
         pytest.skip("this kernel is for float32")
     if kernel.endswith("mma") and dtype == torch.float32:
         pytest.skip("tensor cores take float32 only as TF32, which has its own test")
-    if kernel.endswith(("mma", "products", "products_last")) and (
-        torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ
-    ):
-        pytest.skip("needs Ampere, and its shared memory")
+    if kernel.endswith(("mma", "products", "products_last")):
+        skip_before_ampere()
 
 
 @each_kernel
@@ -198,8 +197,7 @@ def test_nan_and_infinity_land_where_plain_puts_them(op, device, kernel, order):
     ],
 )
 def test_tf32_is_used_when_allowed(op, kernel):
-    if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
-        pytest.skip("needs Ampere")
+    skip_before_ampere()
     worst = 0
     order = (
         "channels_last" if kernel in native.op_table()[op].channels_last_kernels else "row_major"

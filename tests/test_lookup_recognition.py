@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import hosts
 from support.compare import assert_matches
-from torch import nn
+from support.spellings import Pair
 from torch.nn import functional
 
 import trt_plugins
@@ -192,15 +192,6 @@ def stock_file(function, path, is_dynamic, dynamo=False):
         **(options if is_dynamic else {}),
     )
     return path
-
-
-class Pair(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, a, b):
-        return self.function(a, b)
 
 
 def assert_right(function, path, is_dynamic):

@@ -1,11 +1,10 @@
 """Channels-last calls of the sizes that networks make, which take other paths than small ones."""
 
-import os
-
 import pytest
 import torch
 from support import nodes
 from support.compare import assert_matches
+from support.gpu_kernels import random, skip_before_ampere
 
 from trt_plugins import native
 
@@ -65,10 +64,9 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_takes_its_tuned_kernel_and_matches_plain(name, dtype):
-    if torch.cuda.get_device_capability() < (8, 0) or "TRT_PLUGINS_MAX_SHARED_BYTES" in os.environ:
-        pytest.skip("needs Ampere, and its shared memory")
+    skip_before_ampere()
     of_float32, of_halves, (op, attributes, shapes) = CALLS[name]
-    inputs = [torch.randn(shape, device="cuda").to(dtype) for shape in shapes]
+    inputs = [random(dtype, *shape) for shape in shapes]
     if op == "CorrLookup":
         height, width = shapes[0][2:]
         grid = torch.stack(torch.meshgrid(torch.arange(width), torch.arange(height), indexing="xy"))

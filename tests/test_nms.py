@@ -172,7 +172,7 @@ def test_unusable_boxes_overlap_nothing(method, device):
         assert_matches(actual, [scores, torch.arange(boxes.shape[1])[None]], exact=True)
 
 
-@pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
+@pytest.mark.parametrize("host", hosts.HOSTS)
 def test_one_session_takes_fewer_candidates_or_none(host, device):
     call = random_call(1, "hard")
     run = hosts.opened(host, call.to(device))

@@ -28,18 +28,13 @@ VERSIONS = [
 LATER_OPS = ("RoiPyramid", "Nms", "VolumeLookup", "TopScores")
 
 
-def calls(name, dtype=torch.float32, device="cpu", count=4):
-    found = (call for seed in range(99) for call in nodes.calls_of(name, seed, dtype))
-    return [call.to(device) for call, _ in zip(found, range(count), strict=False)]
-
-
 def test_only_deployed_ops_have_creators():
     assert list(tensorrt_host.creators("cuda")) == VERSIONS
 
 
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_life_cycle_over_a_range_of_shapes(name, device, dtype):
-    for call in calls(name, dtype, device, 3):
+    for call in nodes.first_calls(name, 3, dtype, device):
         largest = nodes.grown(call, 3)
         layer = tensorrt_host.Layer(
             tensorrt_host.creators(device)[call.op, 1], call.attributes, call.types(), largest
@@ -72,7 +67,9 @@ def channels_last_for(dtype):
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_channels_last_formats(name, device, dtype):
     """With the linear ones above, these are all the combinations that a plugin accepts."""
-    found = [call for call in calls(name, dtype, device, 24) if call.features.dim() in (4, 5)]
+    found = [
+        call for call in nodes.first_calls(name, 24, dtype, device) if call.features.dim() in (4, 5)
+    ]
     by_rank = {call.features.dim(): call for call in found}
     assert len(by_rank) == (2 if found[0].op.endswith(("ND", "Deconv")) else 1)
     for at, call in enumerate([*by_rank.values(), *found[: 8 if device == "cuda" else 1]]):
@@ -89,7 +86,9 @@ def test_channels_last_formats(name, device, dtype):
 
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_channels_last_workspace_covers_smaller_shapes(name, device, dtype):
-    call = next(call for call in calls(name, dtype, device, 24) if call.features.dim() == 4)
+    call = next(
+        call for call in nodes.first_calls(name, 24, dtype, device) if call.features.dim() == 4
+    )
     creator, layouts = (
         tensorrt_host.creators(device)[call.op, 1],
         call.layouts(channels_last_for(dtype)),
@@ -157,10 +156,10 @@ def test_timing_cache_id_follows_the_attributes_alone():
     assert ids[0] == ids[1] != ids[2]
 
 
-@pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
+@pytest.mark.parametrize("host", hosts.HOSTS)
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_empty_tensors(name, host, device):
-    (call,) = calls(name, device=device, count=1)
+    (call,) = nodes.first_calls(name, 1, device=device)
     ports = [native.op_table()[call.op].input(at).name for at in range(len(call.inputs))]
     kept = ("x", "levels") if call.op.startswith("Roi") else ("weight", "bias")
     empty = nodes.NodeCall(
@@ -174,7 +173,7 @@ def test_empty_tensors(name, host, device):
 
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_two_contexts_on_two_threads(name, device):
-    call = calls(name, device=device)[-1]
+    call = nodes.first_calls(name, 4, device=device)[-1]
     layer = hosts.build_layer(call)
 
     def work(scale):
@@ -191,7 +190,7 @@ def test_two_contexts_on_two_threads(name, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_cuda_graph_capture_and_replay(name, dtype):
-    for call in calls(name, dtype, "cuda"):
+    for call in nodes.first_calls(name, 4, dtype, "cuda"):
         layer, graph = hosts.build_layer(call), torch.cuda.CUDAGraph()
         context, types = Context(layer.creator, layer.state), layer.outputs(call.types())
         outputs = [
@@ -215,7 +214,7 @@ def test_cuda_graph_capture_and_replay(name, dtype):
 
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_damaged_state_is_refused(name, capfd):
-    (call,) = calls(name, count=1)
+    (call,) = nodes.first_calls(name, 1)
     layer = hosts.build_layer(call)
     damaged = [[]]
     for at, (key, kind, data) in enumerate(layer.state):

@@ -42,7 +42,7 @@ def test_every_kernel_matches_a_stable_sort(rows, length, count, kind, device):
         assert_matches(nodes.run_guarded(call, kernel), reference(scores, count), exact=True)
 
 
-@pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
+@pytest.mark.parametrize("host", hosts.HOSTS)
 @pytest.mark.parametrize("count", [40, 7000])
 def test_one_session_takes_other_sizes(host, count, device):
     def call_of(shape):

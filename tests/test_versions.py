@@ -11,12 +11,7 @@ from torch.nn import functional
 from trt_plugins import PluginError, native
 
 pytestmark = pytest.mark.sanitized
-each_host = pytest.mark.parametrize("host", ["pytorch", "onnxruntime", "tensorrt_host"])
-
-
-def calls(name, device):
-    found = (call for seed in range(99) for call in nodes.calls_of(name, seed))
-    return [call.to(device) for call, _ in zip(found, range(4), strict=False)]
+each_host = pytest.mark.parametrize("host", hosts.HOSTS)
 
 
 def by_separate_layers(call):
@@ -41,7 +36,7 @@ def by_separate_layers(call):
     "name", ["carafe", "carafe_logits", "correlation", "conv_transpose", "conv"]
 )
 def test_epilogue_equals_separate_layers(name, host, device):
-    for seed, call in enumerate(calls(name, device)):
+    for seed, call in enumerate(nodes.first_calls(name, 4, device=device)):
         call = nodes.with_epilogue(call, seed)
         assert call.version() == 2
         assert_matches(hosts.opened(host, call, 2)(call), by_separate_layers(call), note=str(call))
@@ -50,7 +45,7 @@ def test_epilogue_equals_separate_layers(name, host, device):
 @each_host
 @pytest.mark.parametrize("name", cases.TABLE)
 def test_attribute_channels_last_only_moves_the_channels(name, host, device):
-    for seed, call in enumerate(calls(name, device)):
+    for seed, call in enumerate(nodes.first_calls(name, 4, device=device)):
         call = nodes.with_epilogue(call, seed) if seed % 2 else call
         moved = nodes.as_channels_last_node(call)
         actual = [y.movedim(-1, 1) for y in hosts.opened(host, moved, 2)(moved)]

@@ -5,14 +5,11 @@ import pytest
 import torch
 from support import nodes
 from support.compare import assert_matches
+from support.gpu_kernels import random
 
 from trt_plugins import native
 
 pytestmark = pytest.mark.gpu
-
-
-def random(dtype, *shape):
-    return torch.randn(shape, device="cuda").to(dtype)
 
 
 def window(shape, kernel, stride, pad):

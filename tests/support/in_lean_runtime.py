@@ -17,6 +17,8 @@ from trt_plugins.runtime import engine, plugin_creation, samples
 
 MAJOR = int(trt.__version__.split(".")[0])
 CAPABILITY = trt.PluginCapabilityType
+# Fields only point at their data.
+KEPT = []
 
 
 def field(name, value):
@@ -28,10 +30,6 @@ def field(name, value):
     return trt.PluginField(
         name, data, trt.PluginFieldType.FLOAT32 if real else trt.PluginFieldType.INT32
     )
-
-
-# Fields only point at their data.
-KEPT = []
 
 
 def drive_every_plugin():

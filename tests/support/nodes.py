@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import random
 from dataclasses import dataclass
@@ -91,6 +92,12 @@ def calls_of(name, seed, dtype=torch.float32, backward=False, **kind):
         if backward:
             output.backward(torch.randn_like(output))
     return calls
+
+
+def first_calls(name, count, dtype=torch.float32, device="cpu"):
+    """The first `count` native calls that a case makes, over its seeds in order."""
+    found = (call for seed in range(99) for call in calls_of(name, seed, dtype))
+    return [call.to(device) for call in itertools.islice(found, count)]
 
 
 def with_epilogue(call, seed):
