@@ -162,8 +162,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int plane = shape.plane(), output_width = plain.output_width;
 
   // Each thread fetches the same pair of pixels of every channel.
-  const int row = top + threadIdx.x / kRowPairs - kKernel / 2,
-            column = left + threadIdx.x % kRowPairs * 2 - kKernel / 2;
+  const unsigned staged_row = threadIdx.x / kRowPairs, pair = threadIdx.x % kRowPairs;
+  const int row = top + staged_row - kKernel / 2, column = left + pair * 2 - kKernel / 2;
   const bool fetches = threadIdx.x < (kTileRows + kKernel - 1) * kRowPairs,
              has_row = fetches && within(row, shape.height);
   const bool has_low = has_row && within(column, shape.width),

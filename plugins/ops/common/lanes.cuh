@@ -1,4 +1,4 @@
-// Reductions over a whole warp. Every lane gets the result.
+// Reductions over a whole warp, whose result every lane gets, and a running sum.
 #pragma once
 
 #include "ops/common/cuda.cuh"
@@ -41,6 +41,15 @@ __device__ __forceinline__ unsigned long long warp_max(unsigned long long value)
   const unsigned own_high = value >> 32, high = warp_max(own_high);
   const unsigned low = warp_max(own_high == high ? unsigned(value) : 0u);
   return static_cast<unsigned long long>(high) << 32 | low;
+}
+
+// The sum over this lane and those before it.
+__device__ inline int sum_up_to_lane(int value) {
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (threadIdx.x % kWarp >= distance) value += earlier;
+  }
+  return value;
 }
 
 // A bit for each lane before this one.

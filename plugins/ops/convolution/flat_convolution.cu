@@ -35,8 +35,8 @@ __device__ __forceinline__ void multiply_stage(const uint4* stage, const Staging
 #pragma unroll 2
     for (int tap = 0; tap < taps; ++tap, weights += kStepChunks * kRows) {
       const uint4* run = stage + step * kStepChunks * staging.run + tap_offsets[tap];
-      const Operands<kPatches> of_warp{weights, run + threadIdx.x / kWarp * kPatchPositions,
-                                       staging.run};
+      const unsigned warp = threadIdx.x / kWarp;
+      const Operands<kPatches> of_warp{weights, run + warp * kPatchPositions, staging.run};
       if constexpr (kByWarpgroup<kPatches, kExact>) {
         begin_products();
         start_product<T>(sums, describe_operand(weights, kRows),

@@ -78,9 +78,10 @@ __device__ __forceinline__ void write_blended(const Geometry& shape, const Table
     return;
   }
   constexpr int kGroup = kWarp / kPixels;
-  const Blend blend = blends[lane / kGroup];
-  for (int column = lane % kGroup; blend.pixel >= 0 && column < shape.span_x(); column += kGroup) {
-    const float* cell = tables + lane / kGroup * table.size + column;
+  const int pixel = lane / kGroup, first_column = lane % kGroup;
+  const Blend blend = blends[pixel];
+  for (int column = first_column; blend.pixel >= 0 && column < shape.span_x(); column += kGroup) {
+    const float* cell = tables + pixel * table.size + column;
     T* to = first + column * shape.span_y() * output.channel_step + blend.pixel;
     float above = along_row(cell, blend.right);
     for (int row = 0; row < shape.span_y(); ++row, to += output.channel_step) {
@@ -99,7 +100,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, Walk::kBlocks)
   constexpr int kPixels = Walk::kPixels, kGroup = Walk::kGroup;
   const TableShape& table = tiling.table;
   const int lane = threadIdx.x, warp = threadIdx.z * kBlockSide + threadIdx.y;
-  int block = blockIdx.x, row = lane / kGroup;
+  const int pixel_in_warp = lane / kGroup, lane_in_group = lane % kGroup;
+  int block = blockIdx.x, row = pixel_in_warp;
   const int x = (take(block, tiling.across) * kBlockSide + threadIdx.y) * tiling.tile_width +
                 take(row, tiling.tile_width);
   const int y = (take(block, tiling.down) * kBlockSide + threadIdx.z) * tiling.tile_height + row;
@@ -114,8 +116,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, Walk::kBlocks)
   for (int at = lane; at < kPixels * table.size / 4; at += kWarp)
     reinterpret_cast<uint4*>(tables)[at] = {};
   const float norm = rsqrtf(shape.channels);
-  if (lane % kGroup == 0)
-    blends[lane / kGroup] = {(1 - target.down) * norm, target.down * norm, target.right,
+  if (lane_in_group == 0)
+    blends[pixel_in_warp] = {(1 - target.down) * norm, target.down * norm, target.right,
                              exists ? own_pixel : -1};
 
   const int height = shape.level_heights[level], width = shape.level_widths[level];
@@ -148,7 +150,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, Walk::kBlocks)
   write_blended<kPixels>(shape, table, tables, blends, output,
                          &output(sample, level * channels, 0));
   if (output.channels_last && exists && level == 0)
-    for (int spare = output.channels + lane % kGroup; spare < output.pixel_step; spare += kGroup)
+    for (int spare = output.channels + lane_in_group; spare < output.pixel_step; spare += kGroup)
       output(sample, spare, own_pixel) = T(0.0f);
 }
 

@@ -43,8 +43,10 @@ __global__ void __launch_bounds__(Band<T, Layout>::kThreads, Layout::kBlocks)
   constexpr int kSpan = kQuad + (B::kShifts - 1) * kStep;
   const B band(maps, grid);
   constexpr int kWarps = B::kWarpsPerRow, kShare = B::kChannels / kWarps;
-  const int j = threadIdx.x / kWarp / kWarps, part = threadIdx.x / kWarp % kWarps;
-  const int r = threadIdx.x % 2 * 2 + part, x = threadIdx.x % kWarp / 2 * kQuad;
+  const unsigned warp = threadIdx.x / kWarp, row_pair = threadIdx.x % 2,
+                 quad = threadIdx.x % kWarp / 2;
+  const int j = warp / kWarps, part = warp % kWarps;
+  const int r = row_pair * 2 + part, x = quad * kQuad;
   const bool has_b_row = band.has_b_row(j);
 
   float sums[2][B::kShifts][kQuad] = {};

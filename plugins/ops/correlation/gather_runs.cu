@@ -155,10 +155,10 @@ struct SliceGather {
         scratch.results[first_pixel() + i][own_slice() * kChannels + c] =
             T(sums[i][c] * call.scale);
     __syncwarp();
-    const auto [group, first_channel] = slice(lane() / kChannels);
-    const int x = own_column(lane()), channel = first_channel + lane() % kChannels;
-    const bool has_channel =
-        first_slice + lane() / kChannels < grid.slices && channel < shape.channels;
+    const int written_slice = lane() / kChannels, channel_in_slice = lane() % kChannels;
+    const auto [group, first_channel] = slice(written_slice);
+    const int x = own_column(lane()), channel = first_channel + channel_in_slice;
+    const bool has_channel = first_slice + written_slice < grid.slices && channel < shape.channels;
     call.write_square(scratch.results[0], sizeof(scratch.results[0]) / sizeof(T), sample, y,
                       x < shape.x.input ? x : -1,
                       has_channel ? group * shape.channels + channel : -1);

@@ -50,14 +50,14 @@ struct ExchangingWriter {
 
   __device__ explicit ExchangingWriter(const QuadMaps& maps, const Position& own)
       : plane(maps.plane()) {
-    const int lane = threadIdx.x % kWarp,
+    const int lane = threadIdx.x % kWarp, place_in_quad = lane % kQuad,
               valid = own.sample_group < maps.sample_groups ? maps.x.input - own.x : 0;
 #pragma unroll
     for (int i = 0; i < kQuad; ++i) {
       const int owner = (i * kWarp + lane) / kQuad;
-      to[i] = static_cast<T*>(maps.output) + lane % kQuad +
+      to[i] = static_cast<T*>(maps.output) + place_in_quad +
               __shfl_sync(kWholeWarp, own.output_offset(maps), owner);
-      exists[i] = lane % kQuad < __shfl_sync(kWholeWarp, valid, owner);
+      exists[i] = place_in_quad < __shfl_sync(kWholeWarp, valid, owner);
     }
   }
 

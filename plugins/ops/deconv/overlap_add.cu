@@ -37,9 +37,9 @@ __device__ __forceinline__ void add_products(const Plan& plan, const Convolution
   const int to_next_tap_x = x.stride * kColumnPitch - 1;
   const int to_next_tap_y = y.stride * x.kernel * kColumnPitch - kRowPitch;
   const int left = (corner.left + column) * x.stride - x.pad;
+  const int first_item = threadIdx.x % kTeamThreads / kPixels;
 #pragma unroll 1
-  for (int item = threadIdx.x % kTeamThreads / kPixels; item < plan.out_channels * y.stride;
-       item += kTeamThreads / kPixels) {
+  for (int item = first_item; item < plan.out_channels * y.stride; item += kTeamThreads / kPixels) {
     int out = item;
     const int phase_y = take(out, plan.stride_y),
               out_y = (corner.top + row) * y.stride + phase_y - y.pad;

@@ -49,11 +49,13 @@ struct WeightReader {
     };
     if constexpr (sizeof(T) == 2) {
       // A matrix holds one word of the four chunks, in half of a tile's columns.
-      const int matrix = lane_number() / 8, line = lane_number() % 8;
+      const int matrix = lane_number() / kTileLines, line = lane_number() % kTileLines;
+      const int chunk = line / 2, place_in_word = line % 2;
+      const int word_in_part = matrix / 2, column_half = matrix % 2;
 #pragma unroll
       for (int part = 0; part < 2; ++part)
-        rows[part] = row_of(line / 2, 2 * (2 * part + matrix / 2) + line % 2) +
-                     matrix % 2 * sizeof(T[kTileLines]);
+        rows[part] = row_of(chunk, 2 * (2 * part + word_in_part) + place_in_word) +
+                     column_half * sizeof(T[kTileLines]);
     } else {
 #pragma unroll
       for (int element = 0; element < 4; ++element)

@@ -12,9 +12,10 @@ __device__ Key largest_in_block(Key key) {
   __shared__ Key of_warp[kWarp];
   key = warp_max(key);
   __syncthreads();
-  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = key;
+  const unsigned warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  if (lane == 0) of_warp[warp] = key;
   __syncthreads();
-  return warp_max(of_warp[threadIdx.x % kWarp]);
+  return warp_max(of_warp[lane]);
 }
 
 __global__ void __launch_bounds__(kThreads)

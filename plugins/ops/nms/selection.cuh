@@ -62,7 +62,8 @@ class Selection {
     __syncthreads();
     keys_[threadIdx.x] = key;
     __syncthreads();
-    return keys_[threadIdx.x % kWarp * kWarp + threadIdx.x / kWarp];
+    const unsigned warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+    return keys_[lane * kWarp + warp];
   }
 
  private:
@@ -100,14 +101,6 @@ class Selection {
       for (const Key key : loaded)
         if (key != kNoKey && key >= low && key < high) visit(key);
     }
-  }
-
-  __device__ static int sum_up_to_lane(int value) {
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
-      if (threadIdx.x % kWarp >= distance) value += earlier;
-    }
-    return value;
   }
 
   // Adds the counts to `taken`, from the highest digit down. If they come to more than `capacity`,

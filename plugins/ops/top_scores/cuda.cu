@@ -2,7 +2,7 @@
 // keys above it. The plain kernel counts those for every score. The tuned one first cuts each row
 // down to a shortlist, with many blocks to a row. It takes calls that want up to kLargestCount
 // scores.
-#include "ops/common/cuda.cuh"
+#include "ops/common/lanes.cuh"
 #include "ops/top_scores/top_scores.h"
 
 namespace trt_plugins::top_scores {
@@ -52,14 +52,6 @@ constexpr int kChunk = kThreads * kKeysPerThread;
 constexpr int kShortEnough = 2048;
 // Each round must shorten a long row by more than half, for the shortlists to fit the workspace.
 constexpr int kLargestCount = 3 * kChunk / 8;
-
-__device__ int sum_up_to_lane(int value) {
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (threadIdx.x % kWarp >= distance) value += earlier;
-  }
-  return value;
-}
 
 __device__ int sum_up_to_thread(int value) {
   __shared__ int warp_totals[kWarp];
