@@ -24,7 +24,7 @@ void check_choice(const AttributeSpec& spec, const std::string& text) {
   std::string choices;
   for (const char* choice : spec.choices)
     choices.append(choices.empty() ? "" : ", ").append(choice);
-  fail("attribute ", spec.name, " is '", text.substr(0, 64), "', expected one of ", choices);
+  fail("attribute ", spec.name, " is '", excerpt(text), "', expected one of ", choices);
 }
 
 template <class Number>
@@ -78,9 +78,10 @@ Attributes::Attributes(std::span<const AttributeSpec> specs, std::span<const Nam
 }
 
 size_t Attributes::position(std::string_view name) const {
+  // This runs at every launch. The first letter settles most comparisons without a strlen.
   for (size_t at = 0; at < specs_.size(); ++at)
     if (name.starts_with(specs_[at].name[0]) && name == specs_[at].name) return at;
-  fail("there is no attribute named '", name.substr(0, 64), "'");
+  fail("there is no attribute named '", excerpt(name), "'");
 }
 
 bool Attributes::has(std::string_view name) const {

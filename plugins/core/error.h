@@ -2,6 +2,7 @@
 
 #include <sstream>
 #include <stdexcept>
+#include <string_view>
 
 namespace trt_plugins {
 
@@ -21,6 +22,9 @@ template <class... Parts>
 void require(bool condition, const Parts&... parts) {
   if (!condition) fail(parts...);
 }
+
+// As much of a user's text as a message quotes.
+inline std::string_view excerpt(std::string_view text) { return text.substr(0, 64); }
 
 // Runs body(), and puts `name` in front of any error from it.
 template <class Body>

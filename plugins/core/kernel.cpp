@@ -22,9 +22,8 @@ Type Call::type() const {
 }
 
 Layout Call::layout() const {
-  const int leading = op.leading_input();
-  if (leading < 0) return Layout::RowMajor;
-  return (op.input(leading).is_feature_map() ? inputs[leading] : outputs[0]).layout;
+  const size_t position = op.layout_position(inputs.size());
+  return (position < inputs.size() ? inputs[position] : outputs[0]).layout;
 }
 
 double Call::workspace_limit() const {

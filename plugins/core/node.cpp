@@ -9,14 +9,14 @@ namespace {
 
 int stated_version(const Op& op, std::span<const NamedAttribute> given) {
   const int latest = op.latest_version();
-  const auto found = std::ranges::find(given, "plugin_version", &NamedAttribute::name);
+  const auto found = std::ranges::find(given, kPluginVersion, &NamedAttribute::name);
   if (found == given.end()) return latest;
   const auto* text = std::get_if<std::string>(&found->value);
   require(text, "attribute plugin_version is not a string");
   for (int version = 1; version <= latest; ++version)
     if (*text == std::to_string(version)) return version;
-  fail("the node has plugin_version '", text->substr(0, 64),
-       "', but this library reads versions up to ", latest, ": upgrade trt_plugins");
+  fail("the node has plugin_version '", excerpt(*text), "', but this library reads versions up to ",
+       latest, ": upgrade trt_plugins");
 }
 
 // A library that knows only the node's version would run it without this part, and say nothing.
@@ -27,7 +27,7 @@ void require_version(int version, int needed, const char* kind, const char* name
 
 Attributes parse(const Op& op, int version, std::vector<NamedAttribute> given) {
   std::erase_if(given, [](const NamedAttribute& attribute) {
-    return attribute.name == "plugin_version" || attribute.name == "plugin_namespace";
+    return attribute.name == kPluginVersion || attribute.name == "plugin_namespace";
   });
   Attributes attributes(op.attributes, given);
   for (size_t at = 0; at < op.attributes.size(); ++at)

@@ -11,6 +11,11 @@ int Op::leading_input() const {
   return found == inputs.end() ? -1 : found - inputs.begin();
 }
 
+size_t Op::layout_position(size_t input_count) const {
+  const int leading = leading_input();
+  return leading >= 0 && input(leading).is_feature_map() ? leading : input_count;
+}
+
 int Op::latest_version() const {
   int version = inputs.back().since;
   for (const AttributeSpec& spec : attributes) version = std::max(version, spec.since);
@@ -20,7 +25,7 @@ int Op::latest_version() const {
 const Op& find_op(std::string_view name) {
   for (const Op& op : op_table())
     if (name == op.name) return op;
-  fail("there is no op named '", name.substr(0, 64), "'");
+  fail("there is no op named '", excerpt(name), "'");
 }
 
 }  // namespace trt_plugins

@@ -11,7 +11,9 @@ namespace trt_plugins {
 
 // The ONNX domain, which is also the TensorRT namespace.
 constexpr const char* kDomain = "trt_plugins";
-// The plugin_version of a node that does not state one, as in TensorRT's parser.
+// The attribute in which a node states its op's version.
+constexpr const char* kPluginVersion = "plugin_version";
+// The version of a file's node that does not state one, as in TensorRT's parser.
 constexpr const char* kFirstVersion = "1";
 
 // What decides a tensor's type. All Features of a node share one type. Sums are gradients that are
@@ -78,8 +80,15 @@ struct Op {
   bool deployed = true;
 
   const Port& input(size_t position) const { return inputs[std::min(position, inputs.size() - 1)]; }
-  // The input that sets a call's feature type and layout, or -1 if no input holds features.
+  // A position counts a call's inputs, and then its outputs.
+  const Port& port(size_t position, size_t input_count) const {
+    return position < input_count ? input(position) : outputs[position - input_count];
+  }
+  // The input that sets a call's feature type, or -1 if no input holds features.
   int leading_input() const;
+  // The position of the tensor that sets a call's layout: that input if it is a map, or else the
+  // first output.
+  size_t layout_position(size_t input_count) const;
   int latest_version() const;
 };
 

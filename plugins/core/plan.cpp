@@ -11,16 +11,12 @@ namespace {
 constexpr int kVectorBytes = 16, kMostChannelMultiple = 64;
 const Launch kNoLaunch;
 
-const Port& port_at(const Op& op, size_t position, size_t input_count) {
-  return position < input_count ? op.input(position) : op.outputs[position - input_count];
-}
-
 std::vector<Tensor> for_kernels(const Node& node, std::span<const Tensor> inputs,
                                 std::span<const Tensor> outputs) {
   std::vector<Tensor> tensors(inputs.begin(), inputs.end());
   tensors.insert(tensors.end(), outputs.begin(), outputs.end());
   for (size_t at = 0; at < tensors.size(); ++at)
-    tensors[at] = node.for_kernels(tensors[at], port_at(node.op(), at, inputs.size()));
+    tensors[at] = node.for_kernels(tensors[at], node.op().port(at, inputs.size()));
   return tensors;
 }
 
@@ -79,8 +75,8 @@ Plan::Plan(const Node& node, std::vector<Tensor> inputs, std::vector<Tensor> out
   const std::vector<Tensor> expected = node.outputs_for(inputs_);
   naming(op.name, [&] {
     check_outputs(op, outputs_, expected);
-    const int first = std::max(op.leading_input(), 0);
-    const Tensor& leading = op.input(first).is_feature_map() ? inputs_[first] : outputs_[0];
+    const size_t position = op.layout_position(inputs_.size());
+    const Tensor& leading = position < inputs_.size() ? inputs_[position] : outputs_[0];
     for (size_t at = 0; at < inputs_.size(); ++at)
       check_layout(node, op.input(at), inputs_[at], leading);
     for (size_t at = 0; at < outputs_.size(); ++at)
@@ -116,7 +112,7 @@ const char* Plan::run(const void* const* inputs, void* const* outputs, const Lau
     for (size_t at = 0; at < tensors.size(); ++at) {
       Tensor& tensor = tensors[at];
       tensor.data = at < input_count ? const_cast<void*>(inputs[at]) : outputs[at - input_count];
-      const Port& port = port_at(node_->op(), at, input_count);
+      const Port& port = node_->op().port(at, input_count);
       if (tensor.count() == 0 || !port.is_read) continue;
       require(tensor.data, port.name, " is a null pointer");
       require(tensor.aligned(size_of(tensor.type)), port.name,

@@ -8,8 +8,12 @@
 namespace trt_plugins {
 namespace {
 
+// Float32's exponent has a bias of 127 and float16's one of 15. Its fraction has 13 more bits.
+constexpr uint32_t kBiasDifference = (127 - 15) << 23;
+
 float from_bfloat16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
+// Both narrowings round to the nearest, and a tie to the even one.
 uint16_t to_bfloat16(float value) {
   const auto bits = std::bit_cast<uint32_t>(value);
   return std::isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -17,9 +21,10 @@ uint16_t to_bfloat16(float value) {
 
 float from_float16(uint16_t bits) {
   const uint32_t magnitude = bits & 0x7fff;
-  const float value = magnitude < 0x400    ? magnitude * 0x1p-24f
-                      : magnitude < 0x7c00 ? std::bit_cast<float>((magnitude << 13) + (112 << 23))
-                                           : std::bit_cast<float>(magnitude << 13 | 0x7f800000);
+  const float value = magnitude < 0x400 ? magnitude * 0x1p-24f
+                      : magnitude < 0x7c00
+                          ? std::bit_cast<float>((magnitude << 13) + kBiasDifference)
+                          : std::bit_cast<float>(magnitude << 13 | 0x7f800000);
   return bits & 0x8000 ? -value : value;
 }
 
@@ -31,7 +36,7 @@ uint16_t to_float16(float value) {
   if (magnitude >= 65520.0f) return sign | 0x7c00;
   // Floats near 0.5 are 2^-24 apart, like subnormal halves, so the addition does the rounding.
   if (magnitude < 0x1p-14f) return sign | (std::bit_cast<uint32_t>(magnitude + 0.5f) & 0x7ff);
-  return sign | (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  return sign | (bits - kBiasDifference + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
 template <auto kConvert, class From, class To>

@@ -33,8 +33,7 @@ _setting_up = threading.RLock()
 
 
 def _run_options(wait: bool) -> Any:
-    options = import_extra("onnxruntime").RunOptions()
-    options.log_severity_level = 4
+    options = quiet_options(import_extra("onnxruntime").RunOptions())
     options.add_run_config_entry("gpu_graph_id", "-1")
     options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not wait)))
     return options

@@ -19,7 +19,7 @@ from trt_plugins.errors import PluginError, import_extra
 from trt_plugins.runtime import engine
 from trt_plugins.runtime.cuda import find_gpu
 from trt_plugins.runtime.onnx_model import load_onnx
-from trt_plugins.runtime.session import CPU, CUDA, TENSORRT, Provider, ort_session
+from trt_plugins.runtime.session import CPU, CUDA, TENSORRT, Provider, ort_session, quiet_options
 
 Arrays = dict[str, np.ndarray]
 ORT_CPU, ORT_CUDA, ORT_TENSORRT, ENGINE = (
@@ -96,14 +96,12 @@ def _in_session(
     runtime: str, path: files.PathLike, inputs: Arrays, tf32: bool, options: Any
 ) -> Loaded:
     onnxruntime = import_extra("onnxruntime")
-    options = options or onnxruntime.SessionOptions()
-    options.log_severity_level = 4
     providers: list[Provider] = [
         (name, {"use_tf32": int(tf32)}) if name == CUDA else name for name in _PROVIDERS[runtime]
     ]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        session = ort_session(path, providers, options)
+        session = ort_session(path, providers, quiet_options(options))
     if session.get_providers()[0] != _PROVIDERS[runtime][0]:
         raise PluginError(
             f"{_PROVIDERS[runtime][0]} did not start: its CUDA, cuDNN or TensorRT libraries failed to load"

@@ -51,9 +51,12 @@ def ort_session(
     return open_session(path, providers, options)
 
 
-def quiet_options() -> Any:
-    """Session options that log nothing, for callers that report the errors themselves."""
-    options = import_extra("onnxruntime").SessionOptions()
+def quiet_options(options: Any = None) -> Any:
+    """Makes session or run options log nothing, for callers that report the errors themselves.
+
+    By default they are new session options.
+    """
+    options = options or import_extra("onnxruntime").SessionOptions()
     options.log_severity_level = 4
     return options
 

@@ -21,7 +21,7 @@ constexpr const char* kForeignNames[] = {
 // Those, and the attributes of every op, each with and without a final s.
 const std::set<std::string>& likely_names() {
   static const auto* names = [] {
-    auto* found = new std::set<std::string>{"plugin_version"};
+    auto* found = new std::set<std::string>{kPluginVersion};
     const auto add = [&](const std::string& name) {
       found->insert({name, name.ends_with('s') ? name.substr(0, name.size() - 1) : name + 's'});
     };
@@ -68,8 +68,8 @@ std::vector<NamedAttribute> read_attributes(const OrtApi& api, const OrtKernelIn
   std::vector<NamedAttribute> given;
   for (const std::string& name : likely_names())
     if (auto value = read_attribute(api, info, name.c_str())) given.push_back({name, *value});
-  if (std::ranges::count(given, "plugin_version", &NamedAttribute::name) == 0)
-    given.push_back({"plugin_version", kFirstVersion});
+  if (std::ranges::count(given, kPluginVersion, &NamedAttribute::name) == 0)
+    given.push_back({kPluginVersion, kFirstVersion});
   return given;
 }
 

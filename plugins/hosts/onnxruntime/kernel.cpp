@@ -61,9 +61,7 @@ Tensor SessionKernel::describe(const OrtValue* value) const {
   check(api_, api_.GetDimensionsCount(info, &rank));
   std::vector<int64_t> sizes(rank);
   check(api_, api_.GetDimensions(info, sizes.data(), rank));
-  require(rank <= kMaxRank, node_.op().name, ": an input has rank ", rank, ", expected at most ",
-          kMaxRank);
-  return make_tensor(static_cast<Type>(type), sizes);
+  return naming(node_.op().name, [&] { return make_tensor(static_cast<Type>(type), sizes); });
 }
 
 std::shared_ptr<const Plan> SessionKernel::plan_for(std::vector<Tensor> inputs) const {

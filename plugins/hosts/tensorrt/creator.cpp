@@ -52,6 +52,7 @@ extern "C" [[gnu::visibility("default")]] IPluginCreatorInterface* const* getCre
   return creators->data();
 }
 
+// loadLibrary requires it. The logger is not used: see status_of in plugin.cpp.
 extern "C" [[gnu::visibility("default")]] void setLoggerFinder(void*) {}
 
 }  // namespace trt_plugins::tensorrt

@@ -122,13 +122,13 @@ State read_state(const Op& op, int version, const nvinfer1::PluginFieldCollectio
           ": input_count is invalid");
   const bool is_linear = !extract(values, kNonlinear);
   // The parser has used the node's version to find the creator, and does not pass it on.
-  if (std::ranges::count(values, "plugin_version", &NamedAttribute::name) == 0)
-    values.push_back({"plugin_version", std::to_string(version)});
+  if (std::ranges::count(values, kPluginVersion, &NamedAttribute::name) == 0)
+    values.push_back({kPluginVersion, std::to_string(version)});
   return {Node(op, std::move(values)), *input_count, is_linear};
 }
 
 SerializedState::SerializedState(const State& state) : values_(named_values(state.node)) {
-  values_.push_back({"plugin_version", std::to_string(state.node.version())});
+  values_.push_back({kPluginVersion, std::to_string(state.node.version())});
   values_.push_back({kInputCount, state.input_count});
   if (!state.is_linear) values_.push_back({kNonlinear, int64_t{1}});
   values_.push_back({kChecksum, checksum(state.node.op(), values_)});

@@ -55,8 +55,7 @@ Tensor tensor_of(const PluginTensorDesc& desc, const Dims& dims) {
 bool supports(const Node& node, const DynamicPluginTensorDesc* tensors, int position,
               int input_count) {
   const Op& op = node.op();
-  const Port& port =
-      position < input_count ? op.input(position) : op.outputs[position - input_count];
+  const Port& port = op.port(position, input_count);
   const PluginTensorDesc& desc = tensors[position].desc;
   // A port before the leading input has a fixed type, and may not look ahead.
   const int leading = op.leading_input();
@@ -67,7 +66,7 @@ bool supports(const Node& node, const DynamicPluginTensorDesc* tensors, int posi
     return false;
   if (!port.is_feature_map() || node.has_channels_last_shapes())
     return desc.format == TensorFormat::kLINEAR;
-  const int first_map = op.input(leading).is_feature_map() ? leading : input_count;
+  const int first_map = op.layout_position(input_count);
   if (position != first_map) return desc.format == tensors[first_map].desc.format;
   return desc.format == TensorFormat::kLINEAR ||
          desc.format == channels_last_format(features, desc.dims.nbDims);

@@ -54,8 +54,7 @@ int trt_plugins_init_tensorrt() {
   if (!registered)
     std::fputs(
         "[trt_plugins] Nothing was registered: no TensorRT 10 or 11 in this process took the "
-        "library. "
-        "Load libnvinfer first, with LD_PRELOAD if need be.\n",
+        "library. Load libnvinfer first, with LD_PRELOAD if need be.\n",
         stderr);
   return !registered;
 }
