@@ -16,19 +16,12 @@ def only_corner_pooling(monkeypatch):
     monkeypatch.setattr(native, "op_table", lambda: table)
 
 
-def checks_per_runtime():
-    """An op with feature maps has three types and two layouts."""
-    deployed = [op for op in native.op_table().values() if op.deployed]
-    return sum(3 * 2 if any(port.follows_layout for port in op.inputs) else 1 for op in deployed)
-
-
 def test_every_runtime_gets_every_op_type_and_layout(capsys):
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
-    checks, runtime_count = checks_per_runtime(), list(runtimes.survey().values()).count(None)
-    assert report.count(f" {checks} of {checks} checks match") == runtime_count
-    tuned = sum(name != "plain" for op in native.op_table().values() for name in op.cpu_kernels)
-    assert f" {tuned} of {tuned} tuned kernels" in report and report.endswith("\nOK\n")
+    # Eleven ops in three types and two layouts, and two ops that have neither.
+    assert report.count(" 68 of 68 checks match") == list(runtimes.survey().values()).count(None)
+    assert "27 of 27 tuned kernels" in report and report.endswith("\nOK\n")
 
 
 def test_every_tuned_kernel_runs_in_each_of_its_layouts(device):
@@ -77,10 +70,7 @@ def test_the_cure_is_named_and_the_report_stays_short(monkeypatch, capsys):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "1")
     assert main(["doctor"]) == 1
     report = capsys.readouterr().out
-    assert (
-        "CUDAARCHS=native" in report
-        and f"... and {checks_per_runtime() - doctor._MOST_FAILURES_SHOWN} more" in report
-    )
+    assert "CUDAARCHS=native" in report and "... and 58 more" in report
     assert "NVIDIA_TF32_OVERRIDE=1" in report
     assert "Upgrade the driver" in doctor.explain(
         "CUDA could not find a device (cudaErrorInsufficientDriver)"
